@@ -1,0 +1,1 @@
+"""Subclasses of NeMo's ASR modules."""

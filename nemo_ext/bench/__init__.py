@@ -1,0 +1,1 @@
+"""Measurements: each is a ratio to a peer in the same run."""

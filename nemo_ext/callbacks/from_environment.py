@@ -1,0 +1,38 @@
+"""Lightning's `callbacks_factory` entry point. Every Trainer calls it, so it stays light until it has work."""
+
+import os
+from typing import Any
+
+from nemo_ext.errors import InputError
+
+VARIABLE = "NEMO_EXT_CALLBACKS"
+
+
+def callbacks_from_environment() -> list[Any]:
+    """Build the callbacks listed in the YAML file that `NEMO_EXT_CALLBACKS` names."""
+    path = os.environ.get(VARIABLE)
+    if not path:
+        return []
+
+    from lightning.pytorch import Callback
+    from nemo.core.classes.common import safe_instantiate
+
+    from nemo_ext.config_files import read_yaml
+
+    try:
+        entries = read_yaml(path)
+    except InputError as error:
+        raise InputError(f"{VARIABLE}: {error}") from None
+    # The list may stand alone or where a recipe keeps it.
+    for key in ("trainer", "callbacks"):
+        if isinstance(entries, dict) and key in entries:
+            entries = entries[key]
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) and "_target_" in entry for entry in entries):
+        raise InputError(
+            f"{VARIABLE}: {path} must hold a list of entries like `- _target_: nemo.collections.ext.FastFrontEnd`."
+        )
+    callbacks = [safe_instantiate(entry) for entry in entries]
+    for entry, callback in zip(entries, callbacks, strict=True):
+        if not isinstance(callback, Callback):
+            raise InputError(f"{VARIABLE}: {path} lists {entry['_target_']}, which is not a callback; remove it.")
+    return callbacks

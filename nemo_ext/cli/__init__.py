@@ -1,0 +1,1 @@
+"""The `nemo-ext` commands, one a file. Heavy imports stay inside `run`, so `--help` answers at once."""

@@ -1,0 +1,3 @@
+"""Measure speed and memory against stock NeMo."""
+
+DEFAULT = "kernels"

@@ -1,0 +1,3 @@
+"""Train a small real model from start to finish, with no download."""
+
+DEFAULT = "asr"

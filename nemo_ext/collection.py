@@ -1,0 +1,33 @@
+"""The classes that YAML may name as `nemo.collections.ext.<Name>`.
+
+Any `.nemo` file can build any of them, so a constructor here must not import, evaluate, unpickle or write
+anything that one of our arguments names.
+"""
+
+from importlib import import_module
+from types import ModuleType
+
+PREFIX = "nemo.collections.ext."
+
+CLASSES = {
+    "ExactEvaluation": "nemo_ext.callbacks.exact_evaluation",
+    "FastFrontEnd": "nemo_ext.callbacks.fast_front_end",
+    "FastSpecAugment": "nemo_ext.asr.spec_augment",
+    "FusedMelPreprocessor": "nemo_ext.asr.preprocessor",
+    "FusedNormalizer": "nemo_ext.asr.normalizer",
+    "LengthBucketing": "nemo_ext.callbacks.length_bucketing",
+    "OffloadAuxiliaryModels": "nemo_ext.callbacks.offload_auxiliary_models",
+    "OffloadedEasyMagpieTTSModel": "nemo_ext.tts.model",
+    "Prefetch": "nemo_ext.callbacks.prefetch",
+}
+
+
+def populate(module: ModuleType) -> None:
+    """Give `module` the classes above and no other public attribute, each imported on first use."""
+
+    def load(name: str) -> type:
+        if name not in CLASSES:
+            raise AttributeError(f"{module.__name__} has no {name!r}; it has {', '.join(CLASSES)}")
+        return getattr(import_module(CLASSES[name]), name)
+
+    vars(module).update(__getattr__=load, __dir__=lambda: list(CLASSES), __all__=list(CLASSES))

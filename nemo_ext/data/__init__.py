@@ -1,0 +1,1 @@
+"""Batch plans, dummy samples, prefetch and manifests, in plain torch."""

@@ -1,0 +1,46 @@
+"""Small file chores: finding what we ship, telling encodings apart, and never leaving half a file."""
+
+import codecs
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nemo_ext.errors import InputError
+
+
+def recipe_path(name: str) -> Path:
+    """Locate `conf/<name>`, which a wheel carries inside the package and a checkout beside it."""
+    package = Path(__file__).parent
+    return (package if (package / "conf").is_dir() else package.parent) / "conf" / name
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding of a text file that starts with `head`: UTF-8 unless a byte-order mark says otherwise."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig"
+
+
+def check_output(path: str | Path) -> Path:
+    """Refuse an output path now rather than after the work is done."""
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give a file name.")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist; create it first.")
+    return path
+
+
+@contextmanager
+def atomic_output(path: str | Path) -> Iterator[Path]:
+    """Yield a temporary path with the same suffix, which becomes `path` only if the block succeeds."""
+    path = check_output(path)
+    partial = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

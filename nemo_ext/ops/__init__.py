@@ -1,0 +1,1 @@
+"""Tensors in, tensors out. Needs only torch; numba and Triton are loaded when a kernel is."""
