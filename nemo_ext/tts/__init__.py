@@ -1,0 +1,1 @@
+"""EasyMagpieTTS: offloading its frozen models, and conditioning it on the user's speech."""
