@@ -1,0 +1,84 @@
+"""Turning a lhotse sampler into one finite stream of batches that every rank can read alike.
+
+NeMo sets lhotse up for training: tarred sets repeat for ever, each rank and worker shuffles them by a seed of its own,
+and the last batches are evened out with repeats.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from lhotse import CutSet
+from lhotse.dataset import DynamicBucketingSampler, DynamicCutSampler
+from lhotse.lazy import LazyInfiniteApproximateMultiplexer, LazyRepeater
+
+# Where lhotse's lazy iterators keep their inputs. Noise to mix in is elsewhere, and must stay endless.
+_INPUTS = ("data", "iterator", "iterators", "source")
+
+
+def why_not_one_pass(sampler: Any) -> str | None:
+    if not isinstance(sampler, (DynamicCutSampler, DynamicBucketingSampler)):
+        return f"its {type(sampler).__name__} (multi_config) mixes several streams; list them as separate sets"
+    for node in _nodes(sampler.cuts):
+        if isinstance(node, LazyInfiniteApproximateMultiplexer):
+            return "max_open_streams draws shards at random and without end; leave it unset"
+        if getattr(node, "slice_length", None) is not None:
+            return "slice_length reads a random part of each shard; leave it unset"
+    return None
+
+
+def one_pass(sampler: Any, sort: bool) -> Iterator[CutSet]:
+    """Each of the sampler's cuts once, in batches by its own rule. `sampler` is left as it was."""
+    sampler = copy.copy(sampler)
+    sampler.cuts = _repeatable(sampler.cuts)
+    sampler.rank, sampler.world_size, sampler.seed = 0, 1, 0
+    sampler.shuffle = sampler.drop_last = False
+    if isinstance(sampler, DynamicBucketingSampler):
+        sampler.concurrent = False  # Its thread makes the batches depend on timing.
+    elif sort and len(sampler.cuts) == 1 and (cuts := _without_audio(sampler.cuts[0])) is not None:
+        sampler.cuts = (sorted(cuts, key=lambda cut: -cut.duration),)
+    yield from sampler  # Not the sampler itself, which starts again whenever `iter` is called on it.
+
+
+def first_cut(cuts: CutSet) -> CutSet:
+    return CutSet.from_cuts([next(iter(cuts))])
+
+
+def _without_audio(cuts: Any) -> list[Any] | None:
+    """All the cuts, or None if holding them would mean holding their audio."""
+    held = []
+    for cut in cuts:
+        if getattr(cut, "is_in_memory", True):
+            return None
+        held.append(cut)
+    return held
+
+
+def _is_lazy(node: Any) -> bool:
+    return hasattr(node, "__iter__") and hasattr(node, "__dict__")
+
+
+def _nodes(node: Any) -> Iterator[Any]:
+    if isinstance(node, (list, tuple)):
+        for item in node:
+            yield from _nodes(item)
+    elif _is_lazy(node):
+        yield node
+        for name in _INPUTS:
+            yield from _nodes(vars(node).get(name))
+
+
+def _repeatable(node: Any) -> Any:
+    """A copy of a tree of lazy iterators that ends, and draws the same on every rank."""
+    if isinstance(node, (list, tuple)):
+        return type(node)(map(_repeatable, node))
+    if not _is_lazy(node):
+        return node
+    node = copy.copy(node)
+    attributes = vars(node)
+    attributes.update({name: _repeatable(attributes[name]) for name in _INPUTS if name in attributes})
+    attributes.update({name: 0 for name in ("seed", "shard_seed") if name in attributes})
+    attributes.update({name: False for name in ("shuffle_shards", "shuffle_iters") if name in attributes})
+    if isinstance(node, LazyRepeater) and node.times is None:
+        node.times = 1
+    return node

@@ -1,0 +1,112 @@
+"""Validation and test metrics in which every utterance counts once."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from nemo_ext.callbacks.evaluation.families import scorer_for
+from nemo_ext.callbacks.evaluation.refusal import refusal
+from nemo_ext.callbacks.evaluation.scorer import UTTERANCES, Scorer
+from nemo_ext.callbacks.evaluation.sharding import check_loader, shard
+from nemo_ext.callbacks.loaders.hook import Layer, LoaderCallback
+from nemo_ext.callbacks.loaders.ranks import gathered, require_ddp
+from nemo_ext.callbacks.loaders.sources import flattened, validation_loaders
+from nemo_ext.data.totals import Totals
+
+
+class ExactEvaluation(LoaderCallback):
+    """Makes NeMo's validation and test metrics independent of the number of ranks and the batch size."""
+
+    layer = Layer.BATCHING
+
+    def __init__(self) -> None:
+        self._run: _Run | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The first validation may be hours away.
+        if trainer.enable_validation:
+            for loader in validation_loaders(trainer):
+                _check_model(trainer, "val")
+                check_loader(loader)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # Lightning validates again after resuming, but would skip as many batches as it had scored before.
+        progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.val_loop.batch_progress")
+        if progress is not None:
+            progress["current"] = dict.fromkeys(progress["current"], 0)
+
+    def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
+        if trainer.training or trainer.predicting:
+            return loader
+        _check_model(trainer, "test" if trainer.testing else "val")
+        return shard(trainer, loader)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._run = _Run(scorer_for(pl_module, "val"), flattened(trainer.val_dataloaders))
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._run = _Run(scorer_for(pl_module, "test"), flattened(trainer.test_dataloaders))
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        assert self._run is not None
+        self._run.add(outputs, batch, batch_idx, dataloader_idx)
+
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._replace(trainer, pl_module.validation_step_outputs)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._replace(trainer, pl_module.test_step_outputs)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        if self._run is not None:
+            self._run.close()
+            self._run = None
+
+    def _replace(self, trainer: Trainer, step_outputs: list[Any]) -> None:
+        """The model's hook runs next, and finds one step for each set: the same on every rank."""
+        run, self._run = self._run, None
+        assert run is not None
+        run.close()
+        whole_sets = run.whole_set_outputs(trainer)
+        step_outputs[:] = whole_sets if len(whole_sets) > 1 else whole_sets[0]
+
+
+class _Run:
+    """One pass over the evaluation sets."""
+
+    def __init__(self, scorer: Scorer, shards: list[Any]) -> None:
+        self._scorer, self._shards = scorer, shards
+        self._totals = [Totals() for _ in shards]
+        self._undo = ExitStack()
+        scorer.prepare(self._undo)
+
+    def add(self, output: Any, batch: Any, step: int, set_index: int) -> None:
+        if not isinstance(output, Mapping):
+            raise refusal(f"the evaluation step of {type(self._scorer.model).__name__} does not return its metrics")
+        if not self._shards[set_index].is_dummy(step):
+            self._scorer.add(self._totals[set_index], output, batch)
+
+    def whole_set_outputs(self, trainer: Trainer) -> list[list[dict[str, Any]]]:
+        merged = map(Totals.merged, zip(*gathered(trainer, self._totals), strict=True))
+        return [[self._scorer.whole_set_output(totals)] if UTTERANCES in totals else [] for totals in merged]
+
+    def close(self) -> None:
+        self._undo.close()
+
+
+def _check_model(trainer: Trainer, prefix: str) -> None:
+    require_ddp(trainer, "ExactEvaluation")
+    scorer_for(trainer.lightning_module, prefix)

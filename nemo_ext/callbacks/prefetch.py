@@ -1,0 +1,86 @@
+"""Background hand-over and device copy for every loader of a trainer."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from nemo.utils import logging
+from torch.utils.data import DataLoader
+
+from nemo_ext.callbacks.loaders.hook import Layer, LoaderCallback
+from nemo_ext.callbacks.loaders.sources import batch_limit, flattened
+from nemo_ext.data.loader_wrapper import LoaderWrapper
+from nemo_ext.data.prefetcher import Prefetcher, check_depth
+
+
+class Prefetch(LoaderCallback):
+    """Takes training, validation and test batches from the workers, and copies them to the device, in the background.
+
+    Args:
+        depth: the most batches read ahead.
+    """
+
+    layer = Layer.PREFETCH
+
+    def __init__(self, depth: int = 2) -> None:
+        check_depth(depth)
+        self.depth = depth
+
+    def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
+        if trainer.predicting or isinstance(loader, Prefetcher):
+            return loader
+        if not isinstance(loader, (DataLoader, LoaderWrapper)):
+            logging.warning(f"Prefetch leaves this {type(loader).__name__} alone: it is not a torch DataLoader.")
+            return loader
+        device = trainer.strategy.root_device
+        if device.type != "cpu" and (hook := _custom_transfer(trainer)):
+            logging.warning(f"Prefetch leaves the copy to {device} to Lightning: `{hook}` expects a batch on the CPU.")
+            device = torch.device("cpu")
+        if device.type == "cpu" and loader.num_workers == 0:
+            logging.info("Prefetch has nothing to do for a loader with num_workers=0 whose batches stay on the CPU.")
+        prefetcher = Prefetcher(loader, device, self.depth)
+        prefetcher._expected_batches = functools.partial(_batches_to_be_taken, trainer, loader)
+        return prefetcher
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _close(trainer.val_dataloaders)
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _close(trainer.test_dataloaders)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _close(trainer.train_dataloader)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        for loaders in (trainer.train_dataloader, trainer.val_dataloaders, trainer.test_dataloaders):
+            _close(loaders)
+
+
+def _batches_to_be_taken(trainer: Trainer, loader: Any) -> float:
+    """How many batches Lightning will take in the pass now starting.
+
+    Reading past them would drop data from a stream that goes on in the next epoch, and move the random state of
+    persistent workers.
+    """
+    limit = batch_limit(trainer)
+    if isinstance(limit, float):
+        limit = math.inf if limit == 1 else int(len(loader) * limit)
+    return min(limit, trainer.num_sanity_val_steps) if trainer.sanity_checking else limit
+
+
+def _custom_transfer(trainer: Trainer) -> str | None:
+    owners = ((trainer.lightning_module, LightningModule), (getattr(trainer, "datamodule", None), LightningDataModule))
+    for hook in ("on_before_batch_transfer", "transfer_batch_to_device"):
+        if any(is_overridden(hook, owner, parent) for owner, parent in owners):
+            return hook
+    return None
+
+
+def _close(loaders: Any) -> None:
+    for loader in flattened(loaders):
+        if isinstance(loader, Prefetcher):
+            loader.close()
