@@ -62,7 +62,12 @@ def _write_whisper(folder):
     model = WhisperForConditionalGeneration(
         WhisperConfig(vocab_size=len(ids), d_model=16, init_std=0.5, begin_suppress_tokens=None, **sizes, **tokens)
     )
-    model.generation_config = GenerationConfig(max_length=8, suppress_tokens=[ids[name] for name in special], **tokens)
+    model.generation_config = GenerationConfig(
+        max_length=8,
+        suppress_tokens=[ids[name] for name in special],
+        forced_decoder_ids=[[1, None], [2, ids["<|transcribe|>"]]],  # As in OpenAI's checkpoints.
+        **tokens,
+    )
     model.save_pretrained(folder)
     WhisperProcessor(WhisperFeatureExtractor(), tokenizer).save_pretrained(folder)
 
