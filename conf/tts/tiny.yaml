@@ -35,20 +35,20 @@ model:
   train_ds:
     use_lhotse: true
     volume_norm: false
-    dataset: {shar_path: "${assets}/train", batch_size: 16, shuffle: true, shuffle_buffer_size: 64, shard_seed: 0}
+    dataset: {shar_path: "${assets}/train", batch_size: 8, shuffle: true, shuffle_buffer_size: 32, shard_seed: 0}
 
   validation_ds:
     use_lhotse: true
     volume_norm: false
-    dataset: {shar_path: "${assets}/validation", batch_size: 32, force_finite: true, force_map_dataset: true, shard_seed: 0}
+    dataset: {shar_path: "${assets}/validation", batch_size: 4, force_finite: true, force_map_dataset: true, shard_seed: 0}
 
   optim: {_target_: torch.optim.AdamW, lr: 1.0e-2}
 
 trainer:
   accelerator: auto
   devices: 1
-  max_steps: 100
-  limit_train_batches: 100
+  max_steps: 150
+  limit_train_batches: 150
   num_sanity_val_steps: 0
   use_distributed_sampler: false  # Lhotse shards the data itself.
   log_every_n_steps: 10

@@ -1,0 +1,26 @@
+"""Train the EasyMagpieTTS class that `model.target` names.
+
+nemo-ext demo tts --output toy
+python examples/tts/train.py --config-name=tiny assets=toy
+"""
+
+import lightning.pytorch as pl
+import torch.multiprocessing
+from hydra.utils import get_class
+from nemo.core.config import hydra_runner
+from nemo.utils.exp_manager import exp_manager
+from omegaconf import DictConfig
+
+
+@hydra_runner(config_path="../../conf/tts", config_name="easy_magpietts")
+def main(cfg: DictConfig) -> None:
+    torch.multiprocessing.set_start_method("spawn", force=True)  # A forked loader worker cannot use CUDA.
+    trainer = pl.Trainer(**cfg.trainer)
+    exp_manager(trainer, cfg.get("exp_manager"))
+    model = get_class(cfg.model.target)(cfg=cfg.model, trainer=trainer)
+    model.maybe_init_from_pretrained_checkpoint(cfg)
+    trainer.fit(model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""What a training batch asks of the codec."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nemo_ext.tts.options import Config, conditions_on_user_speech
+
+Batch = Mapping[str, Any]
+
+USER_TURNS = "user_audio_turn_splitted"  # [turns, samples]
+USER_TURN_LENGTHS = "user_audio_turn_splitted_lens"  # [turns]
+USER_TURN_PLACES = "user_audio_turn_splitted_indices"  # [turns, 3]: row, start sample, end sample
+
+
+def holds_user_turn(batch: Batch) -> bool:
+    turns = batch.get(USER_TURNS)
+    return turns is not None and turns.numel() > 0
+
+
+def needs_codec(batch: Batch, config: Config) -> bool:
+    # Missing codes, not present audio: a multi-turn batch may carry both.
+    if batch.get("audio_codes") is None or batch.get("context_audio_codes") is None:
+        return True
+    return conditions_on_user_speech(config) and holds_user_turn(batch)

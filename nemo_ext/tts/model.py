@@ -1,0 +1,87 @@
+"""EasyMagpieTTS with its frozen models off the device until they are needed."""
+
+import copy
+import inspect
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from nemo.collections.tts.models import EasyMagpieTTSModel
+from omegaconf import DictConfig, open_dict
+
+from nemo_ext.tts import options
+from nemo_ext.tts.conversion import FAST_TARGET
+from nemo_ext.tts.placement import PlacementPolicy
+from nemo_ext.tts.user_speech import UserSpeechEasyMagpieTTSModel
+from nemo_ext.tts.validation_models import load_validation_models
+
+
+def has_multi_turn(kind: Any) -> bool:
+    """Whether an EasyMagpieTTS class conditions on user speech by itself, as the one on NeMo's main branch does."""
+    return "agent_mask" in inspect.signature(kind.process_batch).parameters
+
+
+_Base: Any = EasyMagpieTTSModel if has_multi_turn(EasyMagpieTTSModel) else UserSpeechEasyMagpieTTSModel
+
+
+class OffloadedEasyMagpieTTSModel(_Base):
+    """`EasyMagpieTTSModel` with the same weights and results, less device memory, and multi-turn training.
+
+    Options, besides stock's:
+        offload.codec, offload.validation_models: whether each is kept on the host until needed. Both default to true.
+        eval_models.asr, eval_models.speaker, eval_models.whisper: a model name or a local path. They default to
+            NeMo's choices, and are loaded when a trainer sets up, never by `restore_from`.
+        use_multiturn_dataset, condition_on_user_speech, mask_user_on_loss: as on NeMo's main branch.
+    """
+
+    def __init__(self, cfg: DictConfig, trainer: Trainer | None = None) -> None:
+        options.offload_options(cfg)
+        options.eval_model_sources(cfg)
+
+        hidden = ["run_val_inference", "use_utmos"]
+        if self._is_model_being_restored():
+            # Restoring the codec clears NeMo's "being restored" flag, after which it would open the training data.
+            hidden += ["train_ds", "validation_ds", "test_ds"]
+        cfg = copy.deepcopy(cfg)
+        with open_dict(cfg):
+            cfg.target = FAST_TARGET  # NeMo would write this module's path, which its allow-list refuses to restore.
+            held_back = {key: cfg.pop(key) for key in hidden if key in cfg}
+        super().__init__(cfg=cfg, trainer=trainer)
+        with open_dict(self._cfg):
+            self._cfg.update(held_back)
+        self.run_val_inference = self._cfg.get("run_val_inference", False)
+        self.use_utmos = self._cfg.get("use_utmos", False)
+
+        self._validation_models: dict[str, Any] = {}
+        self._random_state_when_built = torch.get_rng_state()
+
+    def configure_callbacks(self) -> list[Callback]:
+        has_policy = any(isinstance(callback, PlacementPolicy) for callback in self.trainer.callbacks)
+        return [] if has_policy else [PlacementPolicy()]
+
+    def attach_validation_models(self, stage: str | None) -> None:
+        """Set stock's attributes for the validation models, loading them on the host the first time."""
+        if not self.run_val_inference or stage == "predict":
+            return
+        if not self._validation_models:
+            # Stock draws their initial weights at the end of `__init__`. To leave training the same random numbers,
+            # draw them now only if nothing has reseeded or used the generator since.
+            untouched = torch.equal(torch.get_rng_state(), self._random_state_when_built)
+            with nullcontext() if untouched else isolate_rng():
+                self._validation_models = load_validation_models(self.cfg)
+        for name, model in self._validation_models.items():
+            if getattr(self, name, None) is None:
+                setattr(self, name, model)
+
+    def setup(self, stage: str | None = None) -> None:
+        self.attach_validation_models(stage)
+        super().setup(stage)
+
+    def teardown(self, stage: str) -> None:
+        # Left attached, they would follow `model.cuda()` into inference.
+        for name in self._validation_models:
+            if hasattr(self, name):
+                delattr(self, name)
+        super().teardown(stage)

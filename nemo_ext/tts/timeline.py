@@ -1,0 +1,76 @@
+"""Putting turns, text and masks on the decoder's grid of steps. Tensors in, tensors out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nemo_ext.tts.batches import USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS, Batch
+
+
+def at_steps(channel: Tensor, steps: Tensor) -> Tensor:
+    """Each row's values at its own `steps`, and zero at steps that lie outside the channel.
+
+    Args:
+        channel: `[batch, length, ...]`.
+        steps: `[batch, count]`.
+    """
+    rows = torch.arange(len(channel), device=channel.device)[:, None]
+    outside = (steps < 0) | (steps >= channel.shape[1])
+    values = channel[rows, steps.clamp(0, channel.shape[1] - 1)]
+    return values.masked_fill(outside.reshape(*outside.shape, *[1] * (channel.dim() - 2)), 0)
+
+
+def delayed(channel: Tensor, delay: Tensor, length: int) -> Tensor:
+    """`channel`, `[batch, steps, ...]`, with each row shifted right by its `delay`, then padded or cut to `length`."""
+    return at_steps(channel, torch.arange(length, device=channel.device) - delay[:, None])
+
+
+def place_turns(turns: Tensor, lengths: Tensor, places: Tensor, *, rows: int, samples_per_step: int) -> Tensor:
+    """Lay each turn on the steps that it covers wholly: from ceil(start / step) to floor(end / step).
+
+    Args:
+        turns: embedded, `[turns, steps, embedding]`.
+        lengths: valid steps of each turn, `[turns]`.
+        places: row, start sample and end sample, `[turns, 3]`. A negative row marks a placeholder.
+
+    Returns:
+        `[rows, steps, embedding]`, zero where the user is not speaking.
+    """
+    row, start, end = places.long().unbind(dim=1)
+    first = (start + samples_per_step - 1) // samples_per_step
+    count = torch.minimum(end // samples_per_step - first, lengths)
+    offsets = torch.arange(turns.shape[1], device=turns.device)
+    turn, offset = ((offsets < count[:, None]) & (row >= 0)[:, None]).nonzero(as_tuple=True)
+    channel = turns.new_zeros(rows, max(int((first + count).max()), 1), turns.shape[2])
+    return channel.index_put((row[turn], first[turn] + offset), turns[turn, offset], accumulate=True)
+
+
+def supervised_steps(agent_mask: Tensor, target_lengths: Tensor, length: int) -> Tensor:
+    """The targets that `mask_user_on_loss` keeps: the agent's steps, the final EOS and the step before it.
+
+    Args:
+        agent_mask: `[batch, steps]`.
+        target_lengths: valid targets of each row, EOS included, `[batch]`.
+
+    Returns:
+        `[batch, length]`, boolean.
+    """
+    speaking = pad(agent_mask.bool(), (0, length - agent_mask.shape[1]))
+    remaining = target_lengths[:, None] - torch.arange(length, device=target_lengths.device)
+    return (speaking | (remaining <= 2)) & (remaining > 0)
+
+
+def after_user_turn(batch: Batch, turn: Tensor, steps: int, *, pad_id: int) -> dict[str, Any]:
+    """A one-row `batch` as the reply to `turn`, `[1, samples]`, which takes the first `steps` steps."""
+    device = batch["text"].device
+    return {
+        **batch,
+        "text": pad(batch["text"], (steps, 0), value=pad_id),
+        "text_lens": batch["text_lens"] + steps,
+        "agent_mask": torch.zeros(1, steps, dtype=torch.bool, device=device),  # The agent is free after its end.
+        USER_TURNS: turn.to(device),
+        USER_TURN_LENGTHS: torch.tensor([turn.shape[1]], device=device),
+        USER_TURN_PLACES: torch.tensor([[0, 0, turn.shape[1]]], device=device),
+    }

@@ -1,0 +1,214 @@
+"""Multi-turn EasyMagpieTTS on NeMo 3.0.0: the decoder hears the user while it speaks for the agent.
+
+Time is counted in steps of `frame_stacking_factor` codec frames. The decoder slot that holds the agent's step `t`, and
+predicts step `t + 1`, also gets the user's step `t`, embedded by the same audio embeddings. There are no new weights.
+
+Stock's methods pass nothing of ours down to the ones they call, so the batch in hand waits in `_dialogue`.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from nemo.collections.common.data.lhotse import get_lhotse_dataloader_from_config
+from nemo.collections.tts.models import EasyMagpieTTSModel
+from omegaconf import DictConfig, open_dict
+from torch import Tensor
+
+from nemo_ext.errors import InputError
+from nemo_ext.tts import options
+from nemo_ext.tts.batches import USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS, Batch, holds_user_turn
+from nemo_ext.tts.conversation_dataset import ConversationDataset
+from nemo_ext.tts.timeline import after_user_turn, at_steps, delayed, place_turns, supervised_steps
+
+_SILENCE_STEPS = 16  # Enough for the middle one to be clear of the codec's edge effects.
+
+
+@dataclass
+class _Dialogue:
+    batch: Batch
+    user_channel: Tensor | None  # [batch, steps, embedding]
+    loss_mask: Tensor | None = None  # [batch, target steps]
+    silence: Tensor | None = None  # The stacked codes of one silent step.
+
+
+class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
+    """Adds `use_multiturn_dataset` and its companions. With that option off, every method is stock's."""
+
+    _dialogue: _Dialogue | None = None
+    _opening_turn: Tensor | None = None
+
+    def __init__(self, cfg: DictConfig, trainer: Trainer | None = None) -> None:
+        options.check_multi_turn_options(cfg)
+        super().__init__(cfg=cfg, trainer=trainer)
+
+    @property
+    def _is_multi_turn(self) -> bool:
+        return bool(self.cfg.get("use_multiturn_dataset"))
+
+    @property
+    def _samples_per_step(self) -> int:
+        return self.codec_model_samples_per_frame * self.frame_stacking_factor
+
+    def get_lhotse_dataloader(self, dataset_cfg: DictConfig, mode: str = "train") -> Any:
+        if not self._is_multi_turn:
+            return super().get_lhotse_dataloader(dataset_cfg, mode)
+        config = copy.deepcopy(dataset_cfg.dataset)
+        parts = [
+            part
+            for part in config.values()
+            if isinstance(part, DictConfig) and part is not config.get("sampler_weights")
+        ]
+        for part in parts if config.get("multi_config") else [config]:
+            with open_dict(part):  # The loader's default would pass the user's channel through 16 kHz.
+                part.setdefault("sample_rate", self.sample_rate)
+        dataset = ConversationDataset.for_model(self, volume_norm=dataset_cfg.volume_norm, mode=mode)
+        return get_lhotse_dataloader_from_config(config, self.global_rank, self.world_size, dataset)
+
+    # Training and validation
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Any:
+        with self._hearing(batch):
+            return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> Any:
+        with self._hearing(batch):
+            return super().validation_step(batch, batch_idx)
+
+    def prepare_text_channel_embeddings(self, text: Tensor, text_lens: Tensor, delay: Tensor, **rest: Any) -> Any:
+        channel, lengths = super().prepare_text_channel_embeddings(text, text_lens, delay, **rest)
+        if self._is_multi_turn:  # Padding fills the time between the agent's turns, and stands for no text.
+            channel = channel * delayed(text != self.tokenizer.pad, delay, channel.shape[1]).unsqueeze(-1)
+        return channel, lengths
+
+    def prepare_audio_channel_embeddings(self, audio_codes: Tensor, audio_codes_lens: Tensor, delay: Tensor) -> Any:
+        channel, lengths, targets, target_lengths = super().prepare_audio_channel_embeddings(
+            audio_codes, audio_codes_lens, delay
+        )
+        dialogue = self._dialogue
+        if dialogue and dialogue.user_channel is not None:
+            heard = delayed(dialogue.user_channel, delay + 1, channel.shape[1])  # One more for the BOS slot.
+            channel = (
+                channel + heard * (torch.arange(channel.shape[1], device=lengths.device) < lengths[:, None])[..., None]
+            )
+        if dialogue and self.cfg.get("mask_user_on_loss"):
+            if dialogue.batch.get("agent_mask") is None:
+                raise InputError("model.mask_user_on_loss needs `agent_mask`, [batch, steps], in every batch.")
+            dialogue.loss_mask = supervised_steps(dialogue.batch["agent_mask"], target_lengths, targets.shape[2])
+        return channel, lengths, targets, target_lengths
+
+    def compute_loss(self, logits: Tensor, audio_codes: Tensor, audio_codes_lens: Tensor) -> Any:
+        mask = self._dialogue.loss_mask if self._dialogue else None
+        if mask is None:
+            return super().compute_loss(logits, audio_codes, audio_codes_lens)
+        # Stock's loss is a mean over steps, so the supervised ones can be given to it as one long row.
+        loss, _ = super().compute_loss(logits[mask][None], audio_codes.transpose(0, 1)[:, mask][None], mask.sum()[None])
+        return loss, mask.unsqueeze(1).expand_as(audio_codes)
+
+    # Generation
+
+    def do_tts(self, *args: Any, user_audio_file_path: str | None = None, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Stock's `do_tts`. Given `user_audio_file_path`, it speaks the transcript as the reply to that recording."""
+        if user_audio_file_path is None:
+            return super().do_tts(*args, **kwargs)
+        if not options.conditions_on_user_speech(self.cfg):
+            raise InputError(
+                "user_audio_file_path needs a model trained with use_multiturn_dataset and condition_on_user_speech."
+            )
+        turn = self._load_audio_for_inference(user_audio_file_path, self.sample_rate)
+        if turn.shape[1] < self._samples_per_step:
+            raise InputError(f"{user_audio_file_path} is shorter than one step ({self._samples_per_step} samples).")
+        self._opening_turn = turn
+        try:
+            audio, lengths = super().do_tts(*args, **kwargs)
+        finally:
+            self._opening_turn = None
+        waited = self._steps_of(turn) * self._samples_per_step * self.output_sample_rate // self.sample_rate
+        return audio[:, waited:], (lengths - waited).clamp(min=0)
+
+    def infer_batch(self, batch: Batch, max_decoder_steps: int = 500, *args: Any, **kwargs: Any) -> Any:
+        """Stock's `infer_batch`, hearing the batch's user turns and keeping silent where `agent_mask` is false."""
+        if self._opening_turn is not None:
+            steps = self._steps_of(self._opening_turn)
+            batch = after_user_turn(batch, self._opening_turn, steps, pad_id=self.tokenizer.pad)
+            max_decoder_steps += steps
+        elif self._dialogue:
+            # Validation's fixed limit suits one utterance and would cut a conversation short.
+            max_decoder_steps = max(max_decoder_steps, batch["text"].shape[1])
+        with torch.no_grad(), self._hearing(batch):
+            return super().infer_batch(batch, max_decoder_steps, *args, **kwargs)
+
+    def _prepare_streaming_input(self, state: Any, text_tokens: Tensor | None, force_dropout_text: bool) -> Any:
+        if self._is_multi_turn and text_tokens is not None:
+            # Stock stops reading text at the first EOS, but here every turn ends with one.
+            state.text_finished = text_tokens == self.tokenizer.pad
+            if self._dialogue:
+                state.text_finished = state.text_finished | (
+                    state.text_tokens_seen >= self._dialogue.batch["text_lens"]
+                )
+        inputs, needs_context, needs_phoneme, needs_audio = super()._prepare_streaming_input(
+            state, text_tokens, force_dropout_text
+        )
+        if self._dialogue and self._dialogue.user_channel is not None:
+            heard = at_steps(self._dialogue.user_channel, state.audio_steps[:, None] - 1) * needs_audio[:, None, None]
+            # Guidance's unconditional half hears the user too, as it does in training.
+            inputs = inputs + heard.repeat(2 if state.config.use_cfg else 1, 1, 1)
+        return inputs, needs_context, needs_phoneme, needs_audio
+
+    def _predict_audio_codes(self, state: Any) -> tuple[Tensor, Tensor]:
+        sampled, likeliest = super()._predict_audio_codes(state)
+        dialogue = self._dialogue
+        if not dialogue or dialogue.batch.get("agent_mask") is None or state.gt_audio_embeddings is not None:
+            return sampled, likeliest
+        # Training fed the agent's silence back at these steps, and with `mask_user_on_loss` never taught it.
+        step = state.audio_steps[:, None] - 1  # Stock has counted the step in hand already.
+        waiting = at_steps(~dialogue.batch["agent_mask"].bool(), step) & (step < dialogue.batch["text_lens"][:, None])
+        if dialogue.silence is None:
+            quiet = torch.zeros(1, _SILENCE_STEPS * self._samples_per_step, device=sampled.device)
+            lengths = torch.tensor([quiet.shape[1]], device=sampled.device)
+            dialogue.silence = self._stacked_codes(quiet, lengths)[0][:, :, _SILENCE_STEPS // 2]
+        return torch.where(waiting, dialogue.silence, sampled), torch.where(waiting, dialogue.silence, likeliest)
+
+    # The user's channel
+
+    @contextmanager
+    def _hearing(self, batch: Batch) -> Iterator[None]:
+        outer = self._dialogue
+        if self._is_multi_turn and not (outer and outer.batch is batch):
+            self._dialogue = _Dialogue(batch, self._user_channel(batch))
+        try:
+            yield
+        finally:
+            self._dialogue = outer
+
+    def _user_channel(self, batch: Batch) -> Tensor | None:
+        if not (options.conditions_on_user_speech(self.cfg) and holds_user_turn(batch)):
+            return None
+        codes, lengths = self._stacked_codes(batch[USER_TURNS], batch[USER_TURN_LENGTHS])
+        return place_turns(
+            self.embed_audio_tokens(codes),
+            lengths,
+            batch[USER_TURN_PLACES],
+            rows=len(batch["text"]),
+            samples_per_step=self._samples_per_step,
+        )
+
+    def _stacked_codes(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        codes, lengths = self._codec_helper.audio_to_codes(audio.to(self._codec_model.dtype), lengths)
+        if self._codec_converter is not None:
+            codes = self._codec_converter.convert_original_to_new(audio_tokens=codes, audio_lens=lengths)
+        return self.stack_codes(
+            codes.long(),
+            lengths,
+            self.audio_bos_id,
+            self.audio_eos_id,
+            self.frame_stacking_factor,
+            self.num_audio_codebooks,
+        )
+
+    def _steps_of(self, audio: Tensor) -> int:
+        return -(-audio.shape[-1] // self._samples_per_step)
