@@ -1,0 +1,1 @@
+"""What the numba kernels share: SIMD vectors, their maths, and threads."""

@@ -1,0 +1,144 @@
+"""Audio samples to log-mel features."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_ext.errors import InputError
+from nemo_ext.ops.backend import KERNEL_DTYPES, checked_lengths, implementation, is_exporting
+from nemo_ext.ops.log_mel import reference
+from nemo_ext.ops.log_mel.options import LogMelOptions
+from nemo_ext.ops.normalize.options import check_statistics
+
+_FULL_SCALE = {torch.int16: 2**15, torch.int32: 2**31}
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+_SMALLEST_FFT = 32  # a whole SIMD tile
+
+
+def log_mel(
+    audio: Tensor,
+    lengths: Tensor,
+    window: Tensor,
+    filterbank: Tensor,
+    options: LogMelOptions,
+    *,
+    fixed: Tensor | None = None,
+    bin_limits: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Dither, pre-emphasis, STFT, mel filters, logarithm and normalization, computed in float32 with no gradient.
+
+    Args:
+        audio: `[batch, samples]`. Integers are scaled to ±1. What lies past a row's length never matters.
+        lengths: valid samples of each row, `[batch]`.
+        window: float32 `[taps]`, centred in each frame.
+        filterbank: float32 `[1, mels, n_fft // 2 + 1]`.
+        fixed: from `normalize.options.fixed_statistics`.
+        bin_limits: int64 `[batch]`; each row's spectrum is zero from this bin up.
+
+    Returns:
+        `[batch, mels, frames]` in `dtype`, and the valid frames of each row.
+    """
+    if audio.dim() != 2:
+        raise InputError(f"audio must be [batch, samples], not {tuple(audio.shape)}; mix channels down first.")
+    lengths = checked_lengths(lengths, audio)
+    if audio.requires_grad:
+        audio = audio.detach()
+    if is_exporting():
+        return reference.log_mel(as_float32(audio), lengths, window, filterbank, fixed, bin_limits, options, dtype)
+    # Eager calls skip the dispatcher, which costs as much as a short utterance.
+    run = torch.ops.nemo_ext.log_mel if torch.compiler.is_compiling() else _run
+    return run(audio, lengths, window, filterbank, fixed, bin_limits, dtype, backend, *options)
+
+
+def as_float32(audio: Tensor) -> Tensor:
+    if audio.is_floating_point():
+        return audio.float()
+    if audio.dtype not in _FULL_SCALE:
+        raise InputError(f"audio is {audio.dtype}; give floats within ±1, int16 or int32.")
+    return audio.float().div_(_FULL_SCALE[audio.dtype])
+
+
+def _run(
+    audio: Tensor,
+    lengths: Tensor,
+    window: Tensor,
+    filterbank: Tensor,
+    fixed: Tensor | None,
+    bin_limits: Tensor | None,
+    dtype: torch.dtype,
+    backend: str,
+    *settings: Any,
+) -> tuple[Tensor, Tensor]:
+    options, device = LogMelOptions(*settings), audio.device
+    (batch, samples), (mels, bins), taps = audio.shape, filterbank.shape[-2:], window.shape[0]
+    if batch == 0 or options.stft_frames(samples) == 0:
+        features, _ = _allocate(audio, lengths, window, filterbank, fixed, bin_limits, dtype, backend, *settings)
+        return features.fill_(options.pad_value), torch.zeros_like(lengths)
+    # The kernels trust these sizes with raw pointers.
+    if taps > options.n_fft or bins != options.n_fft // 2 + 1:
+        raise InputError(f"n_fft={options.n_fft} does not fit a window of {taps} samples and filters over {bins} bins.")
+    if filterbank.device != device:
+        raise InputError(f"the audio is on {device} and the front end on {filterbank.device}; move one with .to().")
+    if fixed is not None:
+        check_statistics(fixed, batch, mels * options.splicing)
+    if audio.dtype != torch.float32:
+        if audio.dtype in (torch.float16, torch.bfloat16):
+            _warn_of_rounded_audio(audio.dtype)
+        audio = as_float32(audio)
+    variant = (options, taps, mels, bin_limits is not None, dtype)
+    kernels = implementation("log_mel", backend, device, variant, _lacking(options, dtype))
+    return kernels.log_mel(audio, lengths, window, filterbank, fixed, bin_limits, options, dtype)
+
+
+def _lacking(options: LogMelOptions, dtype: torch.dtype) -> str:
+    if options.n_fft < _SMALLEST_FFT or options.n_fft & (options.n_fft - 1):
+        return f"n_fft={options.n_fft} (it takes powers of two from {_SMALLEST_FFT})"
+    if options.power not in (1, 2):
+        return f"mag_power={options.power}"
+    if options.splicing > 1:
+        return "frame_splicing"
+    if options.log and options.guard < _SMALLEST_NORMAL:
+        return f"log_zero_guard_value={options.guard}"
+    return "" if dtype in KERNEL_DTYPES else f"{dtype} output"
+
+
+@functools.cache
+def _warn_of_rounded_audio(dtype: torch.dtype) -> None:
+    warnings.warn(
+        f"The audio reached the front end as {dtype}, which moves its features a long way. Keep audio in float32: "
+        "use mixed precision, or build the Trainer through NeMo's resolve_trainer_cfg.",
+        stacklevel=2,
+    )
+
+
+def _allocate(
+    audio: Tensor,
+    lengths: Tensor,
+    window: Tensor,
+    filterbank: Tensor,
+    fixed: Tensor | None,
+    bin_limits: Tensor | None,
+    dtype: torch.dtype,
+    backend: str,
+    *settings: Any,
+) -> tuple[Tensor, Tensor]:
+    options = LogMelOptions(*settings)
+    shape = (audio.shape[0], filterbank.shape[-2] * options.splicing, options.output_frames(audio.shape[1]))
+    return audio.new_empty(shape, dtype=dtype), torch.empty_like(lengths)
+
+
+torch.library.define(
+    "nemo_ext::log_mel",
+    "(Tensor audio, Tensor lengths, Tensor window, Tensor filterbank, Tensor? fixed, Tensor? bin_limits, "
+    "ScalarType dtype, str backend, "
+    + ", ".join(f"{kind.__name__} {name}" for name, kind in LogMelOptions.__annotations__.items())
+    + ") -> (Tensor, Tensor)",
+    tags=[torch.Tag.nondeterministic_seeded],  # dither: two calls with one input must not be merged
+)
+torch.library.impl("nemo_ext::log_mel", "default", _run)
+torch.library.register_fake("nemo_ext::log_mel", _allocate)

@@ -1,0 +1,221 @@
+"""Samples to normalized log-mel features in one numba kernel, with one frame in each SIMD lane.
+
+Threads take tasks, each a stretch of one row, and whoever finishes a row's last task normalizes the row while it is
+still in cache. No result depends on how the tasks fall. Padding is never read, and only filled.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_ext.ops.cpu_tools import simd
+from nemo_ext.ops.cpu_tools.simd import LANES, at, inlined, kernel, load, splat, step, store
+from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
+from nemo_ext.ops.cpu_tools.vector_math import gaussian_pair, log
+from nemo_ext.ops.log_mel.cpu_fft import fft_tables, transform, untangle
+from nemo_ext.ops.log_mel.options import LogMelOptions, dither_seed
+from nemo_ext.ops.normalize.cpu import normalize_row, statistics_buffer
+from nemo_ext.ops.normalize.options import NONE
+
+_STAGED_FRAMES = 32  # dithered and pre-emphasised together: few enough for the cache, enough to share their overlap
+_FFT_POINTS_PER_THREAD = 50_000
+_TASKS_PER_THREAD = 8
+_NO_LIMITS = np.empty(0, np.int64)
+_GOLDEN = -0x61C8864680B583EB  # 2⁶⁴/φ, which spreads the rows' noise keys apart
+
+
+@inlined
+def _fill(target: Any, start: int, stop: int, value: np.float32) -> None:
+    for index in range(start, stop):
+        target[index] = value
+
+
+@step
+def _stage(
+    audio: Any, length: int, first: int, count: int, preemph: float, dither: float, key: int, noisy: Any, staged: Any
+) -> None:
+    """Write samples `first` to `first + count`, dithered and pre-emphasised, with zeros outside `0` to `length`."""
+    begin = min(max(first, 0), first + count)
+    end = max(min(first + count, length), begin)
+    _fill(staged, 0, begin - first, np.float32(0))
+    _fill(staged, end - first, count, np.float32(0))
+    if begin == end:
+        return
+    source = audio
+    if dither > 0:
+        # Noise is a function of position, so overlapping stretches agree on it.
+        base = max(begin - 1, 0) // (2 * LANES) * (2 * LANES)
+        source = at(noisy, -base)
+        for index in range(base, end, 2 * LANES):
+            left, right = gaussian_pair(key, index // 2)
+            store(source, index, left * dither)
+            store(source, index + LANES, right * dither)
+        for index in range(base, end):
+            source[index] += audio[index]
+    if begin == 0:
+        staged[-first] = source[0]
+    target, factor = at(staged, -first), np.float32(preemph)
+    for index in range(max(begin, 1), end):
+        target[index] = source[index] - factor * source[index - 1]
+
+
+@step
+def _find_bands(filterbank: Any, mels: int, bins: int, bands: Any) -> None:
+    """The range of bins that each filter weighs. Found on every call, so loaded or edited filters take effect."""
+    for mel in range(mels):
+        weights, low, high = at(filterbank, mel * bins), 0, bins
+        while low + LANES <= high and _all_zero(load(weights, low)):
+            low += LANES
+        while low + LANES <= high and _all_zero(load(weights, high - LANES)):
+            high -= LANES
+        while low < high and weights[low] == 0:
+            low += 1
+        while low < high and weights[high - 1] == 0:
+            high -= 1
+        bands[2 * mel], bands[2 * mel + 1] = low, high
+
+
+@inlined
+def _all_zero(values: Any) -> bool:
+    return simd.total(simd.at_least(values, 0.0 - values)) == 0
+
+
+@step
+def _take_tasks(
+    audio: np.ndarray,
+    lengths: np.ndarray,
+    window: np.ndarray,
+    filterbank: np.ndarray,
+    bin_limits: np.ndarray,
+    twiddles: np.ndarray,
+    places: np.ndarray,
+    sizes: tuple[int, int, int, int, int, int],
+    numbers: tuple[float, float, float, float],
+    switches: tuple[bool, bool, bool],
+    seed: int,
+    features: np.ndarray,
+    feature_lengths: np.ndarray,
+    statistics: np.ndarray,
+    counters: np.ndarray,
+    scratch: np.ndarray,
+    bands: np.ndarray,
+) -> None:
+    n_fft, hop, pad, dropped_tail, normalize, task_frames = sizes
+    preemph, dither, guard, pad_value = numbers
+    magnitude, take_log, clamp = switches
+    batch, samples = audio.shape
+    _, mels, frames = features.shape
+    bins, taps = n_fft // 2 + 1, (len(window) + LANES - 1) // LANES * LANES
+
+    thread = simd.fetch_and_increment(at(counters, batch + 1))
+    points = simd.aligned(at(scratch, thread * scratch.shape[1]))
+    spectrum = at(points, n_fft * LANES)
+    tail = at(spectrum, bins * LANES)
+    half_window = at(tail, LANES)
+    staged = at(half_window, n_fft)
+    noisy = at(staged, _STAGED_FRAMES * hop + n_fft)
+    for tap in range(taps):
+        half_window[tap] = 0.5 * window[tap] if tap < len(window) else 0.0
+    band = at(bands, thread * 2 * mels)
+    _find_bands(at(filterbank, 0), mels, bins, band)
+    # A circular shift leaves magnitudes alone, so the window moves to the frame's start and its zeros to the end.
+    lead = (n_fft - len(window)) // 2 - pad
+
+    tasks_per_row = (frames + task_frames - 1) // task_frames
+    while True:
+        row, part = divmod(simd.fetch_and_increment(at(counters, batch)), tasks_per_row)
+        if row >= batch:
+            return
+        length = min(max(lengths[row], 0), samples)
+        valid = max((length + 2 * pad - n_fft) // hop, 0)
+        result, bin_limit = at(features, row * mels * frames), bin_limits[row] if len(bin_limits) else bins
+        stop = min((part + 1) * task_frames, valid)
+        for start in range(part * task_frames, stop, _STAGED_FRAMES):
+            source, key = at(audio, row * samples), seed + row * _GOLDEN
+            span = (_STAGED_FRAMES - 1) * hop + taps
+            _stage(source, length - dropped_tail, start * hop + lead, span, preemph, dither, key, noisy, staged)
+            for frame in range(start, min(start + _STAGED_FRAMES, stop), LANES):
+                for tap in range(0, taps, LANES):
+                    block = at(staged, (frame - start) * hop + tap)
+                    simd.store_transposed(at(points, tap * LANES), block, hop, load(half_window, tap))
+                _fill(points, taps * LANES, n_fft * LANES, np.float32(0))
+                transform(points, n_fft, at(twiddles, 0))
+                untangle(points, n_fft, at(twiddles, 0), at(places, 0), magnitude, spectrum)
+                for mel in range(mels):
+                    weights, energy = at(filterbank, mel * bins), splat(0.0)
+                    for index in range(band[2 * mel], min(band[2 * mel + 1], bin_limit)):
+                        energy = energy + load(spectrum, index * LANES) * weights[index]
+                    if take_log:
+                        energy = simd.at_least(energy, splat(guard)) if clamp else energy + guard
+                        energy = log(energy)
+                    line = at(result, mel * frames + frame)
+                    if frame + LANES <= frames:
+                        store(line, 0, energy)
+                        simd.prefetch(line, 32)  # one stream a mel is more than the hardware follows
+                    else:
+                        store(tail, 0, energy)
+                        for lane in range(frames - frame):
+                            line[lane] = tail[lane]
+
+        if simd.fetch_and_increment(at(counters, row)) == tasks_per_row - 1:
+            feature_lengths[row] = valid
+            if normalize == NONE:
+                for mel in range(mels):
+                    _fill(at(result, mel * frames), valid, frames, np.float32(pad_value))
+            else:
+                means, deviations = at(statistics, row * mels), at(statistics, (batch + row) * mels)
+                normalize_row(
+                    result, result, mels, frames, valid, normalize, means, deviations, True, np.float32(pad_value)
+                )
+
+
+_team = as_team(_take_tasks)
+
+
+@kernel
+def _log_mel(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
+    _team(openmp, threads, args)
+
+
+def log_mel(
+    audio: Tensor,
+    lengths: Tensor,
+    window: Tensor,
+    filterbank: Tensor,
+    fixed: Tensor | None,
+    bin_limits: Tensor | None,
+    options: LogMelOptions,
+    dtype: torch.dtype,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    batch, samples = audio.shape
+    mels, bins = filterbank.shape[-2:]
+    n_fft, hop, frames = options.n_fft, options.hop, options.output_frames(samples)
+    threads = thread_count(batch * frames * n_fft, per_thread=_FFT_POINTS_PER_THREAD)
+    tasks_per_row = -(-threads * _TASKS_PER_THREAD // batch) if threads > 1 else 1
+    task_frames = -(-frames // (tasks_per_row * _STAGED_FRAMES)) * _STAGED_FRAMES
+
+    features = torch.empty((batch, mels, frames), dtype=torch.float32, device="cpu")
+    feature_lengths = torch.empty_like(lengths)
+    args = (
+        audio.contiguous().numpy(),
+        lengths.numpy(),
+        window.contiguous().numpy(),
+        filterbank.contiguous().numpy(),
+        _NO_LIMITS if bin_limits is None else bin_limits.numpy(),
+        *fft_tables(n_fft),
+        (n_fft, hop, options.pad, options.dropped_tail, options.normalize, task_frames),
+        (options.preemph, options.dither, options.guard, options.pad_value),
+        (options.power == 1, options.log, options.clamp),
+        int(dither_seed(audio.device, generator)) if options.dither > 0 else 0,
+        features.numpy(),
+        feature_lengths.numpy(),
+        statistics_buffer(fixed, batch, mels),
+        np.zeros(batch + 2, np.int64),  # each row's finished tasks, the next task, the next thread
+        np.empty((threads, (n_fft + bins + 8) * LANES + n_fft + 2 * (_STAGED_FRAMES * hop + n_fft)), np.float32),
+        np.empty((threads, 2 * mels), np.int64),
+    )
+    run_on_threads(_log_mel, args, threads)
+    return features if dtype == torch.float32 else features.to(dtype), feature_lengths

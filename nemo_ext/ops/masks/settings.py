@@ -1,0 +1,64 @@
+"""What to mask, checked once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_ext.errors import InputError
+
+DEFAULT_MAX_MASKED_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class MaskSettings:
+    """The arguments of `FastSpecAugment` that decide where masks fall; see there."""
+
+    freq_masks: int = 0
+    time_masks: int = 0
+    freq_width: int = 10
+    time_width: int | float = 10
+    rect_masks: int = 0
+    rect_time: int = 5
+    rect_freq: int = 20
+    legacy_mode: bool = False
+    sampling: str = "stock"
+    max_masked_share: float | None = None
+    time_mask_rate: float | None = None
+    probability: float = 1.0
+    time_warp: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("freq_masks", "time_masks", "freq_width", "rect_masks", "rect_time", "rect_freq", "time_warp"):
+            _check_count(name, getattr(self, name))
+        if isinstance(self.time_width, float):
+            check_share("time_width", self.time_width, "or a whole number of frames")
+        else:
+            _check_count("time_width", self.time_width)
+        check_share("probability", self.probability)
+        if self.sampling not in ("stock", "balanced"):
+            raise InputError(f"sampling={self.sampling!r} is unknown; use 'stock' or 'balanced'.")
+        if self.sampling == "balanced" and self.legacy_mode:
+            raise InputError("sampling='balanced' and legacy mode are two ways of drawing masks; choose one.")
+        if self.max_masked_share is not None:
+            check_share("max_masked_share", self.max_masked_share)
+            if self.sampling != "balanced":
+                raise InputError("max_masked_share needs sampling='balanced'.")
+        if self.time_mask_rate is not None:
+            check_share("time_mask_rate", self.time_mask_rate, "in masks a frame")
+            if self.time_masks == 0:
+                raise InputError("time_mask_rate needs time_masks above 0, as the most masks that a row may get.")
+
+    @property
+    def box_counts(self) -> tuple[int, int, int]:
+        """Boxes for time masks, frequency masks and cutout. A balanced mask wraps around, so it comes in pieces."""
+        pieces = 2 if self.sampling == "balanced" else 1
+        return pieces * self.time_masks, pieces * self.freq_masks, pieces**2 * self.rect_masks
+
+
+def check_share(name: str, value: Any, hint: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise InputError(f"{name}={value!r} is out of range; give a number from 0 to 1{hint and ', '}{hint}.")
+
+
+def _check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**24:
+        raise InputError(f"{name}={value!r} is out of range; give a whole number from 0 to {2**24 - 1:,}.")

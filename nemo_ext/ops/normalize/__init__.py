@@ -1,0 +1,92 @@
+"""Mean and variance normalization of padded feature batches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_ext.errors import InputError
+from nemo_ext.ops.backend import KERNEL_DTYPES, checked_lengths, implementation, is_exporting
+from nemo_ext.ops.normalize import options, reference
+
+
+def normalize_batch(
+    x: Tensor, seq_len: Tensor, normalize_type: Any, *, backend: str = "auto"
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A drop-in for NeMo's `normalize_batch`, with its argument names and its results.
+
+    Args:
+        x: `[batch, features, frames]`.
+        seq_len: valid frames of each row, `[batch]`.
+        normalize_type: `per_feature`, `all_features`, or a mapping with `fixed_mean` and `fixed_std`.
+
+    Returns:
+        The features, the mean and the deviation: `[batch, features]`, `[batch]`, or the fixed values as given.
+        As in stock, `per_feature` zeroes the padding and the others scale it too.
+    """
+    kind = options.kind_of(normalize_type)
+    if kind == options.NONE:
+        options.warn_if_unknown(normalize_type)
+        return x, None, None
+    fixed = options.fixed_statistics(normalize_type, x.device) if kind == options.FIXED else None
+    result, statistics = normalize(x, seq_len, kind, fixed, 0.0 if kind == options.PER_FEATURE else None, backend)
+    if fixed is not None:
+        return result, fixed[0], fixed[1]
+    mean, deviation = (statistics[:, :, 0] if kind == options.ALL_FEATURES else statistics).to(x.dtype)
+    return result, mean, deviation
+
+
+def normalize(
+    features: Tensor, lengths: Tensor, kind: int, fixed: Tensor | None, pad_value: float | None, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """Normalize each row by the statistics of its valid frames.
+
+    Args:
+        features: `[batch, features, frames]`.
+        lengths: valid frames of each row, `[batch]`.
+        kind: from `options`, other than `NONE`.
+        fixed: from `options.fixed_statistics`.
+        pad_value: what padding becomes; with None it is scaled like the rest.
+
+    Returns:
+        The features, and the means and deviations as `[2, batch, features]`.
+    """
+    if features.dim() != 3 or not features.is_floating_point():
+        raise InputError(f"features must be floats, [batch, features, frames]; got {features.dtype} {features.shape}.")
+    lengths = checked_lengths(lengths, features)
+    if is_exporting():
+        return reference.normalize(features, lengths, kind, fixed, pad_value)
+    if fixed is not None:
+        options.check_statistics(fixed, *features.shape[:2])
+    if not torch.compiler.is_compiling():
+        return _run(features, lengths, kind, fixed, pad_value, backend)
+    if _needs_gradient(features):
+        return reference.normalize(features, lengths, kind, fixed, pad_value)
+    return _operator(features, lengths, kind, fixed, pad_value, backend)
+
+
+def _needs_gradient(features: Tensor) -> bool:
+    return features.requires_grad and torch.is_grad_enabled()
+
+
+def _run(
+    features: Tensor, lengths: Tensor, kind: int, fixed: Tensor | None, pad_value: float | None, backend: str
+) -> tuple[Tensor, Tensor]:
+    if features.numel() == 0:
+        result, statistics = _allocate(features)
+        return result, statistics.zero_()
+    lacks = "gradients" if _needs_gradient(features) else "" if features.dtype in KERNEL_DTYPES else str(features.dtype)
+    kernels = implementation(
+        "normalize", backend, features.device, (kind, pad_value is not None, features.dtype), lacks
+    )
+    return kernels.normalize(features.contiguous(), lengths, kind, fixed, pad_value)
+
+
+def _allocate(features: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(features.dtype, torch.float32)
+    return features.new_empty(features.shape), features.new_empty((2, *features.shape[:2]), dtype=wide)
+
+
+# Eager calls skip the dispatcher, which costs as much as a short utterance.
+_operator = torch.library.custom_op("nemo_ext::normalize", _run, mutates_args=())
+_operator.register_fake(_allocate)
