@@ -19,6 +19,7 @@ CLASSES = {
     "OffloadAuxiliaryModels": "nemo_ext.callbacks.offload_auxiliary_models",
     "OffloadedEasyMagpieTTSModel": "nemo_ext.tts.model",
     "Prefetch": "nemo_ext.callbacks.prefetch",
+    "SpecAugmentSchedule": "nemo_ext.callbacks.spec_augment_schedule",
 }
 
 

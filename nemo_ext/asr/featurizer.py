@@ -1,0 +1,81 @@
+"""The `featurizer` inside `FusedMelPreprocessor`."""
+
+import copy
+import random
+
+import torch
+from nemo.collections.asr.parts.preprocessing.features import FilterbankFeatures
+from torch import Tensor
+
+from nemo_ext.asr.normalizing_module import NormalizingModule
+from nemo_ext.ops.backend import check_backend, checked_lengths
+from nemo_ext.ops.log_mel import as_float32, log_mel
+from nemo_ext.ops.log_mel.options import LogMelOptions
+from nemo_ext.ops.log_mel.reference import spectrogram
+from nemo_ext.ops.python_rng import generator_or_global
+
+
+class FusedFilterbankFeatures(NormalizingModule, FilterbankFeatures):
+    """Stock's featurizer, with its attributes and its two buffers, running on the fused op."""
+
+    def __init__(self, stock: FilterbankFeatures, backend: str, rng: random.Random | None) -> None:
+        """Take over what `stock` has worked out or loaded."""
+        torch.nn.Module.__init__(self)
+        # Stock stores a `forward` bound to itself, which breaks pickling and makes a deep copy run the original.
+        skipped = {*vars(self), "forward", "normalize"}
+        vars(self).update({name: copy.copy(value) for name, value in vars(stock).items() if name not in skipped})
+        window = torch.ones(stock.win_length, device=stock.fb.device) if stock.window is None else stock.window
+        self.register_buffer("window", window.float())
+        self.register_buffer("fb", stock.fb.float())
+        self.max_length = int(stock.max_length)
+        self.normalize, self.backend, self._rng = stock.normalize, check_backend(backend), rng
+        self.train(stock.training)
+
+    def forward(
+        self, x: Tensor, seq_len: Tensor, linear_spec: bool = False, dtype: torch.dtype = torch.float32
+    ) -> tuple[Tensor, Tensor]:
+        """`[batch, samples]` to `[batch, mels, frames]`, or with `linear_spec` to `[batch, bins, frames]`."""
+        window, options = self.window.float(), self._options()
+        bin_limits = self._draw_narrowband(x) if self.training and self.nb_augmentation_prob > 0 else None
+        if linear_spec:
+            return spectrogram(as_float32(x.detach()), checked_lengths(seq_len, x), window, bin_limits, options)
+        return log_mel(
+            x,
+            seq_len,
+            window,
+            self.fb.float(),
+            options,
+            fixed=self.fixed_statistics,
+            bin_limits=bin_limits,
+            dtype=dtype,
+            backend=self.backend,
+        )
+
+    def _options(self) -> LogMelOptions:
+        """Read on every call: `transcribe` and streaming change `dither` and `pad_to` as they go."""
+        is_centred, pads_to_max = self.stft_pad_amount is None, self.pad_to == "max"
+        pad = self.n_fft // 2 if is_centred else self.stft_pad_amount
+        guard = self.log_zero_guard_value
+        return LogMelOptions(
+            n_fft=self.n_fft,
+            hop=self.hop_length,
+            pad=pad,
+            dropped_tail=0 if is_centred or self.preemph is None else pad,
+            preemph=float(self.preemph or 0),
+            dither=float(self.dither or 0) if self.training else 0.0,
+            power=float(self.mag_power),
+            log=bool(self.log),
+            clamp=self.log_zero_guard_type == "clamp",
+            guard=getattr(torch.finfo(torch.float32), guard) if isinstance(guard, str) else float(guard),
+            splicing=max(self.frame_splicing, 1),
+            normalize=self.normalize_kind,
+            pad_value=float(self.pad_value),
+            pad_to=1 if pads_to_max else max(self.pad_to, 1),
+            min_frames=self.max_length if pads_to_max else 0,
+        )
+
+    @torch.compiler.disable
+    def _draw_narrowband(self, audio: Tensor) -> Tensor:
+        rng, full = generator_or_global(self._rng), self.n_fft // 2 + 1
+        limits = [self._nb_max_fft_bin if rng.random() < self.nb_augmentation_prob else full for _ in range(len(audio))]
+        return torch.tensor(limits, dtype=torch.int64, device="cpu").to(audio.device, non_blocking=True)

@@ -1,0 +1,105 @@
+"""The fast SpecAugment module."""
+
+import random
+import warnings
+
+import torch
+from nemo.collections.asr.modules import SpectrogramAugmentation
+from nemo.core.classes import typecheck
+from torch import Tensor
+
+from nemo_ext.asr.cached_types import CachedTypes
+from nemo_ext.errors import InputError
+from nemo_ext.ops.backend import check_backend, checked_lengths
+from nemo_ext.ops.masks import apply_masks
+from nemo_ext.ops.masks.sampler import MaskSampler
+from nemo_ext.ops.masks.settings import MaskSettings
+from nemo_ext.ops.masks.time_warp import warp
+from nemo_ext.ops.python_rng import own_generator
+
+
+class FastSpecAugment(CachedTypes, SpectrogramAugmentation):
+    """`SpectrogramAugmentation` in one pass. By default it masks the same cells, within each row's length.
+
+    Symbols are those of Park et al. (2019, 2020): `freq_masks` is m_F, `freq_width` F, `time_masks` m_T, and
+    `time_width` T, or p_S if it is a float.
+
+    Args:
+        rng: for cutout and legacy mode: a `random.Random`, a seed, or None to follow `seed_everything`.
+        mask_value: a number, or `mean` for the mean of each utterance.
+        legacy_mode: draw as NeMo's old per-example loop does; the same as `use_vectorized_spec_augment=False`.
+        inplace: write into the input, unless autograd needs it.
+        backend: `auto`, `numba`, `triton` or `torch`.
+        sampling: `balanced` draws widths from 0 to the limit, fits them to the row, and favours no bin or frame.
+        max_masked_share: the most of a row that balanced sampling may mask; 0.8 if unset.
+        time_mask_rate: p_M, time masks for each frame of a row, up to `time_masks`.
+        probability: the chance that an utterance is augmented at all.
+        time_warp: W, the most frames by which time warp moves a point.
+    """
+
+    def __init__(
+        self,
+        freq_masks: int = 0,
+        time_masks: int = 0,
+        freq_width: int = 10,
+        time_width: int | float = 10,
+        rect_masks: int = 0,
+        rect_time: int = 5,
+        rect_freq: int = 20,
+        rng: random.Random | int | None = None,
+        mask_value: float | str = 0.0,
+        use_vectorized_spec_augment: bool = True,
+        use_numba_spec_augment: bool = False,
+        *,
+        legacy_mode: bool = False,
+        inplace: bool = False,
+        backend: str = "auto",
+        sampling: str = "stock",
+        max_masked_share: float | None = None,
+        time_mask_rate: float | None = None,
+        probability: float = 1.0,
+        time_warp: int = 0,
+    ) -> None:
+        super().__init__()
+        del self.spec_cutout, self.spec_augment  # lambdas, which cannot be pickled
+        if use_numba_spec_augment:
+            warnings.warn("use_numba_spec_augment has no effect on FastSpecAugment; remove it.", stacklevel=2)
+        if mask_value != "mean" and not isinstance(mask_value, int | float):
+            raise InputError(f"mask_value={mask_value!r} is not valid; use a number or 'mean'.")
+        settings = MaskSettings(
+            freq_masks=freq_masks,
+            time_masks=time_masks,
+            freq_width=freq_width,
+            time_width=time_width,
+            rect_masks=rect_masks,
+            rect_time=rect_time,
+            rect_freq=rect_freq,
+            legacy_mode=legacy_mode or not use_vectorized_spec_augment,
+            sampling=sampling,
+            max_masked_share=max_masked_share,
+            time_mask_rate=time_mask_rate,
+            probability=probability,
+            time_warp=time_warp,
+        )
+        self.sampler = MaskSampler(settings, own_generator(rng))
+        self.mask_value, self.inplace, self.backend = mask_value, inplace, check_backend(backend)
+        self.cache_types()
+
+    @typecheck()
+    def forward(self, input_spec: Tensor, length: Tensor) -> Tensor:
+        """Augment `[batch, bins, frames]`, given the valid frames of each row."""
+        length, settings = checked_lengths(length, input_spec), self.sampler.settings
+        if input_spec.numel() == 0 or not (sum(settings.box_counts) or settings.time_warp):
+            return input_spec
+        masks, warps = self.sampler.draw(length, input_spec.shape[1], input_spec.shape[2], self.backend)
+        fill = _row_means(input_spec, length) if self.mask_value == "mean" else float(self.mask_value)
+        inplace = self.inplace
+        if settings.time_warp:
+            input_spec, inplace = warp(input_spec, length, warps), True  # the warped copy is ours
+        return apply_masks(input_spec, length, masks, fill=fill, inplace=inplace, backend=self.backend)
+
+
+def _row_means(features: Tensor, lengths: Tensor) -> Tensor:
+    is_valid = torch.arange(features.shape[2], device=features.device) < lengths.unsqueeze(1)
+    frame_means = features.detach().mean(1, dtype=torch.float32)
+    return frame_means.where(is_valid, 0).sum(1) / is_valid.sum(1).clamp(min=1)
