@@ -9,16 +9,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_ext.errors import InputError
-from nemo_ext.files import encoding_of
+from nemo_ext.files import encoding_of, open_binary
 
 
 def read_yaml(path: str | Path) -> Any:
     """Parse as OmegaConf does (`1e-5` is a number), into plain dicts and lists with `${...}` left as it is."""
-    try:
-        raw = Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    return parse_yaml(raw, str(path))
+    with open_binary(path) as stream:
+        return parse_yaml(stream.read(), str(path))
 
 
 def parse_yaml(raw: bytes, origin: str) -> Any:

@@ -1,10 +1,12 @@
 """Small file chores: finding what we ship, telling encodings apart, and never leaving half a file."""
 
 import codecs
+import gzip
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from nemo_ext.errors import InputError
 
@@ -13,6 +15,17 @@ def recipe_path(name: str) -> Path:
     """Locate `conf/<name>`, which a wheel carries inside the package and a checkout beside it."""
     package = Path(__file__).parent
     return (package if (package / "conf").is_dir() else package.parent) / "conf" / name
+
+
+@contextmanager
+def open_binary(path: str | Path) -> Iterator[Any]:
+    """Open for reading, through gzip if the content is gzipped, whatever the name says."""
+    try:
+        raw = Path(path).open("rb")  # noqa: SIM115 - closed below; only opening is ours to explain
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    with raw:
+        yield gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
 
 
 def encoding_of(head: bytes) -> str:

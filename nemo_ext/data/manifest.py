@@ -8,17 +8,15 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 from nemo_ext.errors import InputError
-from nemo_ext.files import atomic_output, encoding_of
+from nemo_ext.files import atomic_output, encoding_of, open_binary
 
 MAX_ENTRY_CHARACTERS = 1_000_000
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # joined files keep their byte-order marks, and DOS ends one with Ctrl-Z
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -40,18 +38,13 @@ def read_manifest(path: str | Path, *, need_text: bool = False) -> Iterator[Utte
     path = Path(path)
     is_empty = True
     try:
-        with ExitStack() as files:
-            stream: Any = files.enter_context(path.open("rb"))
-            if stream.peek(2).startswith(_GZIP_MAGIC):
-                stream = files.enter_context(gzip.open(stream))
+        with open_binary(path) as stream:
             text = io.TextIOWrapper(stream, encoding_of(stream.peek(4)), errors="surrogateescape")
             for origin, entry in _JsonEntries(text, path):
                 is_empty = False
                 yield _utterance(entry, origin, path.parent, need_text)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}); copy it again.") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
     if is_empty:
         raise InputError(f"{path} has no entries; a manifest has one JSON object a line.")
 
