@@ -20,11 +20,10 @@ class OffloadAuxiliaryModels(PlacementPolicy, YamlCallback):
     """
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if type(pl_module) is EasyMagpieTTSModel:
-            ours = ["eval_models", *([] if has_multi_turn(EasyMagpieTTSModel) else ["use_multiturn_dataset"])]
-            if ignored := [f"model.{key}" for key in ours if pl_module.cfg.get(key)]:
-                raise InputError(
-                    f"NeMo's EasyMagpieTTSModel ignores {', '.join(ignored)}, and this callback only moves models. "
-                    "Remove them, or train nemo.collections.ext.OffloadedEasyMagpieTTSModel."
-                )
+        is_single_turn_stock = type(pl_module) is EasyMagpieTTSModel and not has_multi_turn(EasyMagpieTTSModel)
+        if is_single_turn_stock and pl_module.cfg.get("use_multiturn_dataset"):
+            raise InputError(
+                "This NeMo's EasyMagpieTTSModel ignores model.use_multiturn_dataset, and the callback only moves "
+                "models. Remove the option, or train nemo.collections.ext.OffloadedEasyMagpieTTSModel."
+            )
         super().setup(trainer, pl_module, stage)

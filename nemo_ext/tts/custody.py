@@ -95,12 +95,8 @@ class Custody:
         return module
 
     def _shadow(self, module: nn.Module, name: str, replacement: Callable[..., Any]) -> None:
-        attributes = vars(module)
-        if name in attributes:
-            self._undo.callback(attributes.__setitem__, name, attributes[name])
-        else:
-            self._undo.callback(attributes.pop, name)
-        attributes[name] = replacement
+        setattr(module, name, replacement)
+        self._undo.callback(delattr, module, name)
 
 
 def _fetching_first(method: Callable[..., Any], codec: Any, before_use: Callable[[], None]) -> Callable[..., Any]:

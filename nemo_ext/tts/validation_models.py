@@ -38,7 +38,9 @@ def _load_nemo_model(kind: Any, role: str, source: str) -> torch.nn.Module:
     load = kind.restore_from if Path(source).is_file() else kind.from_pretrained
     model = load(source, map_location=torch.device("cpu"))
     if not isinstance(model, kind):
-        raise InputError(f"model.eval_models.{role}: {source} is a {type(model).__name__}; give a {kind.__name__}.")
+        raise InputError(
+            f"model.eval_models.{role}: {source} is a {type(model).__name__}; it must be an {kind.__name__}."
+        )
     model.freeze()
     return model
 

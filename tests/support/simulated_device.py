@@ -4,12 +4,12 @@ It behaves like a GPU where placement is concerned: an op that mixes devices rai
 can run out, and autocast lowers precision. `install` changes torch for good, so call it only in a process of its own.
 """
 
+import functools
 import weakref
 from dataclasses import dataclass
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 NAME = "sim"
 _KEY = "PrivateUse1"
@@ -45,7 +45,16 @@ class _Backend(backend_registration._DummyBackendModule):
 
 
 def _is_simulated(value):
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    return isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_meta
+
+
+def _map(function, value):
+    """`torch.utils._pytree.tree_map`, for what ops take and give, and many times faster."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)([_map(function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: _map(function, item) for key, item in value.items()}
+    return function(value)
 
 
 def _release(size, _host_storage):
@@ -57,7 +66,7 @@ def _claim(host_storage):
     size = host_storage.nbytes()
     if memory.live + size > memory.limit:
         raise torch.OutOfMemoryError(f"{NAME} is out of memory")
-    storage = torch._C._construct_storage_from_data_pointer(host_storage.data_ptr(), torch.device(NAME, 0), size)
+    storage = torch._C._construct_storage_from_data_pointer(host_storage.data_ptr(), install(), size)
     memory.live += size
     weakref.finalize(storage, _release, size, host_storage).atexit = False
     return storage
@@ -91,20 +100,22 @@ def _as_host(tensor):
     return host.conj() if tensor.is_conj() else host
 
 
-def _refuse_mixed_devices(op, args, kwargs):
-    operands = args[:1] + args[2:] if op._schema.name in _TAKE_HOST_INDICES else args
-    for value in tree_leaves((operands, kwargs)):
-        if isinstance(value, torch.Tensor) and value.dim() > 0 and not _is_simulated(value):
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {NAME} and cpu")
+@functools.cache
+def _tensor_positions(op):
+    return [position for position, formal in enumerate(op._schema.arguments) if str(formal.type) == "Tensor"]
 
 
 def _run_on_host(op, *args, **kwargs):
-    _refuse_mixed_devices(op, args, kwargs)
     inputs = {}
 
     def lower(value):
-        if not _is_simulated(value):
+        if not isinstance(value, torch.Tensor):
             return _CPU if isinstance(value, torch.device) else value
+        if value.is_cpu:
+            is_index = op._schema.name in _TAKE_HOST_INDICES and any(value is index for index in args[1])
+            if value.dim() > 0 and not is_index:
+                raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {NAME} and cpu")
+            return value
         host = _as_host(value)
         inputs[id(host)] = (host, value, host.data_ptr())
         return host
@@ -120,10 +131,8 @@ def _run_on_host(op, *args, **kwargs):
         return tensor if host.shape == tensor.shape else _point_at(tensor, tensor.untyped_storage(), *_layout(host))
 
     # A number passed for a tensor arrives unwrapped, and only the overload packet takes it so.
-    pairs = zip(op._schema.arguments, args, strict=False)
-    if any(isinstance(value, int | float) and str(formal.type) == "Tensor" for formal, value in pairs):
-        op = op.overloadpacket
-    return tree_map(lift, op(*tree_map(lower, args), **tree_map(lower, kwargs)))
+    has_number = any(isinstance(args[at], int | float) for at in _tensor_positions(op) if at < len(args))
+    return _map(lift, (op.overloadpacket if has_number else op)(*_map(lower, args), **_map(lower, kwargs)))
 
 
 def _empty(size, dtype=None, memory_format=None, **_):
@@ -157,7 +166,7 @@ def _autocast(op, dtype=None):
             return value.to(dtype or torch.get_autocast_dtype(NAME)) if castable else value
 
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
-            return op(*tree_map(cast, args), **tree_map(cast, kwargs))
+            return op(*_map(cast, args), **_map(cast, kwargs))
 
     return kernel
 
@@ -217,17 +226,17 @@ def carry_collectives_by_gloo():
     for name in ("allreduce_", "broadcast_", "allgather_"):
 
         def kernel(*args, op=getattr(torch.ops.c10d, name).default, **kwargs):  # noqa: B008
-            _, work = op(*tree_map(_as_host, args), **kwargs)
+            _, work = op(*_map(_as_host, args), **kwargs)
             torch.distributed.Work.unbox(work).wait()
             return args[0], work
 
         c10d.impl(name, kernel, _KEY)
 
 
+@functools.cache
 def install():
     """Add the device to this process and return it."""
-    if not _libraries:
-        backend_registration._setup_privateuseone_for_python_backend(NAME, backend_module=_Backend())
-        _register_kernels()
-        _replace_allocator_calls()
+    backend_registration._setup_privateuseone_for_python_backend(NAME, backend_module=_Backend())
+    _register_kernels()
+    _replace_allocator_calls()
     return torch.device(NAME, 0)

@@ -60,19 +60,26 @@ def _worker():
     return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
 
 
+@functools.cache
+def _imported(name):
+    module = importlib.import_module(name)
+    gc.collect()
+    gc.freeze()  # Otherwise every collection spends a second on NeMo's modules.
+    return module
+
+
 def _run_simulated(module, name, arguments):
     torch.set_num_threads(1)
     try:
-        test = getattr(importlib.import_module(module), name).__wrapped__
+        test = getattr(_imported(module), name).__wrapped__
         test(device=open_device("sim"), **arguments)
     except (Exception, pytest.fail.Exception):
         return traceback.format_exc()
     return None
 
 
-def live_bytes(device, *, collect=True):
-    if collect:
-        gc.collect()
+def live_bytes(device):
+    gc.collect()
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     from tests.support import simulated_device

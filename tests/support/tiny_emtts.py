@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -40,7 +41,8 @@ def assets() -> Path:
     """A folder with the tiny codec, ASR, speaker and Whisper models: the same weights in every process."""
     folder = Path(tempfile.mkdtemp(prefix="tiny-emtts-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    with torch.random.fork_rng(devices=[], device_type="cpu"):
+    # NeMo saves only on what it takes to be rank 0.
+    with torch.random.fork_rng(devices=[], device_type="cpu"), mock.patch.dict(os.environ, RANK="0"):
         torch.manual_seed(0)
         write_models(folder)
         _write_whisper(folder / "whisper")

@@ -47,4 +47,3 @@ def _demonstrate(folder: Path, seed: int) -> None:
         rows.append((name, f"{loss:.3f}", f"{right} of {len(answers)}"))
     print(f"\n{table(('Model', 'Validation loss', 'Right replies'), rows)}\n")
     print(f"Chance is 1 in {tones}. Each reply is judged by the pitch of the generated audio.")
-    print("On a GPU, the validation models were on it only during validation: see `nemo-ext bench offload`.")

@@ -48,7 +48,7 @@ def write_task(folder: Path, *, seed: int = 0) -> None:
     torch.manual_seed(seed)
     codec = _codec_for_tones()
     write_models(folder, codec)
-    for split, question_frames in (("train", (3, 4, 6, 7) * 2), ("validation", (5,))):
+    for split, question_frames in (("train", (3, 4, 5, 6, 7) * 2), ("validation", (5,))):
         kinds = enumerate(itertools.product(range(len(TONES)), question_frames))
         cuts = [_dialogue(f"{split}-{index}", asked, frames, codec) for index, (asked, frames) in kinds]
         (folder / split).mkdir(exist_ok=True)

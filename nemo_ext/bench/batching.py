@@ -1,0 +1,124 @@
+"""Training a small Conformer with each way of batching."""
+
+import functools
+import statistics
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from nemo.collections.asr.models import EncDecCTCModel
+from tqdm import tqdm
+
+from nemo_ext.bench.batching_model import quietly, stock_recipe, utterances_of
+from nemo_ext.bench.device import now
+from nemo_ext.bench.report import table
+from nemo_ext.bench.timing import Spread
+from nemo_ext.callbacks.length_bucketing import LengthBucketing
+from nemo_ext.data.manifest import write_manifest
+from nemo_ext.errors import InputError
+
+TO_LONGEST, DEFAULT, BUCKETED = "Padded to the longest", "NeMo's default", "LengthBucketing"
+_HELD_OUT_EVERY = 10
+
+
+@dataclass(frozen=True)
+class Run:
+    epoch_seconds: list[float]
+    padding: float
+    held_out_loss: float
+
+
+def measure(
+    manifest: Path | None, *, seeds: int, epochs: int, batch_size: int, max_duration: float, device: torch.device
+) -> dict[str, list[Run]]:
+    """One run for each way and seed. The ways take turns, and start from the same weights for a seed."""
+    with tempfile.TemporaryDirectory() as name, quietly():
+        folder = Path(name)
+        utterances = [each for each in utterances_of(manifest, folder) if each.duration <= max_duration]
+        if len(utterances) < _HELD_OUT_EVERY:
+            raise InputError(
+                f"{manifest} has {len(utterances)} utterances of at most {max_duration} s, and the benchmark needs "
+                f"{_HELD_OUT_EVERY}; give a larger manifest or --max-duration."
+            )
+        train = [each for index, each in enumerate(utterances) if index % _HELD_OUT_EVERY]
+        recipe = stock_recipe(
+            write_manifest(folder / "train.json", train),
+            write_manifest(folder / "held_out.json", utterances[::_HELD_OUT_EVERY]),
+        )
+        recipe.model.train_ds.batch_size = batch_size
+        recipe.model.validation_ds.batch_size = 1  # Where stock's mean is exact.
+        longest = round(max(each.duration for each in train) * recipe.model.sample_rate)
+        runs: dict[str, list[Run]] = {TO_LONGEST: [], DEFAULT: [], BUCKETED: []}
+        for seed, way in tqdm([(seed, way) for seed in range(seeds) for way in runs], "Training", disable=None):
+            runs[way].append(_train(recipe, way, seed=seed, epochs=epochs, longest=longest, device=device))
+        return runs
+
+
+def describe(runs: Mapping[str, Sequence[Run]]) -> str:
+    def seconds(way: str) -> list[float]:
+        return [epoch for run in runs[way] for epoch in run.epoch_seconds]
+
+    rows = [
+        [
+            way,
+            Spread.of(seconds(way)).format(" s"),
+            Spread.of_ratio(seconds(way), seconds(DEFAULT)).format(),
+            f"{statistics.fmean(run.padding for run in its_runs):.1%}",
+            f"{statistics.fmean(run.held_out_loss for run in its_runs):.2f} "
+            f"({', '.join(f'{run.held_out_loss:.2f}' for run in its_runs)})",
+        ]
+        for way, its_runs in runs.items()
+    ]
+    header = ["Batches", "Epoch (quartiles)", "Time against the default", "Padding", "Held-out loss (each seed)"]
+    return table(header, rows)
+
+
+def _train(recipe: Any, way: str, *, seed: int, epochs: int, longest: int, device: torch.device) -> Run:
+    pl.seed_everything(seed, verbose=False)
+    meter = _Meter(device)
+    trainer = pl.Trainer(
+        accelerator=device.type,
+        devices=[device.index or 0] if device.type == "cuda" else 1,
+        max_epochs=epochs,
+        gradient_clip_val=recipe.trainer.gradient_clip_val,
+        callbacks=[meter, LengthBucketing()] if way == BUCKETED else [meter],
+        check_val_every_n_epoch=epochs + 1,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    model = EncDecCTCModel(recipe.model.copy(), trainer)
+    if way == TO_LONGEST:
+        loader = model.train_dataloader()
+        loader.collate_fn = functools.partial(_padded_to, longest, loader.collate_fn)
+    trainer.fit(model)
+    (metrics,) = trainer.validate(model, verbose=False)
+    return Run(meter.epoch_seconds, 1 - float(meter.real_samples) / meter.samples, metrics["val_loss"])
+
+
+def _padded_to(length: int, collate: Callable[[Any], Any], rows: Any) -> Any:
+    audio, *rest = collate(rows)
+    return torch.nn.functional.pad(audio, (0, max(0, length - audio.shape[1]))), *rest
+
+
+class _Meter(pl.Callback):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.epoch_seconds: list[float] = []
+        self.samples = self.real_samples = 0
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._started = now(self._device)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, _: int) -> None:
+        self.samples += batch[0].numel()
+        self.real_samples += batch[1].sum()
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.epoch_seconds.append(now(self._device) - self._started)

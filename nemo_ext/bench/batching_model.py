@@ -1,0 +1,46 @@
+"""The small Conformer that the data benchmarks train, with NeMo's own front end."""
+
+import logging as python_logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nemo.utils import logging
+from omegaconf import OmegaConf
+
+from nemo_ext.data.manifest import Utterance, read_manifest
+from nemo_ext.data.synthetic_speech import write_corpus
+from nemo_ext.files import recipe_path
+
+_SYNTHETIC_UTTERANCES = 200
+
+
+def utterances_of(manifest: Path | None, folder: Path) -> list[Utterance]:
+    """Those of `manifest`, or without one, spoken digits synthesised in `folder`."""
+    manifest = manifest or write_corpus(folder / "digits.json", _SYNTHETIC_UTTERANCES, max_words=8)
+    return list(read_manifest(manifest, need_text=True))
+
+
+def stock_recipe(train: Path, held_out: Path) -> Any:
+    recipe: Any = OmegaConf.load(recipe_path("asr/conformer_ctc_small.yaml"))
+    recipe.model.preprocessor._target_ = "nemo.collections.asr.modules.AudioToMelSpectrogramPreprocessor"
+    recipe.model.spec_augment._target_ = "nemo.collections.asr.modules.SpectrogramAugmentation"
+    recipe.model.train_ds.manifest_filepath = str(train)
+    recipe.model.validation_ds.manifest_filepath = str(held_out)
+    return recipe
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keep NeMo's and Lightning's start-up messages out of the report."""
+    lightning = python_logging.getLogger("lightning.pytorch")
+    level = lightning.level
+    lightning.setLevel(python_logging.ERROR)
+    try:
+        with logging.temp_verbosity(logging.ERROR), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        lightning.setLevel(level)

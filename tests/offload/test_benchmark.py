@@ -1,0 +1,62 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from nemo_ext.bench import offload
+from nemo_ext.bench.timing import Spread
+from tests.support.simulated_device_or_cuda import on_second_device
+
+MIB = 2**20
+WITH_ONLY_TORCH = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["nemo", "lightning", "hydra", "omegaconf", "librosa", "yaml", "numba"]))
+runpy.run_module("nemo_ext", run_name="__main__")
+"""
+
+
+def bench(*arguments):
+    command = [sys.executable, "-c", WITH_ONLY_TORCH, "bench", "offload", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="describes a machine with no GPU")
+def test_without_a_gpu_it_reports_bytes_and_moves_and_no_times(tmp_path):
+    done = bench("--json", tmp_path / "out.json")
+    assert done.returncode == 0, done.stderr
+    assert "no times" in done.stdout and " ms" not in done.stdout
+    results = json.loads((tmp_path / "out.json").read_text())["results"]["stand_ins"]
+    assert [round(one["bytes_saved"] / MIB) for one in results] == [430, 430 + 2318 + 97, 430 + 5888 + 97]
+    moves = [(one["uploads"], one["evictions"], one["bytes_copied_back"], one["times"]) for one in results]
+    assert moves == [(1, 1, 0, None), (3, 3, 0, None), (3, 3, 0, None)]
+
+
+@pytest.mark.cuda
+def test_with_a_gpu_and_no_nemo_it_times_the_stand_ins():
+    done = bench("--scale", 0.02, "--rounds", 1)
+    assert done.returncode == 0, done.stderr
+    assert " ms" in done.stdout and "Skipped the real validation pass" in done.stdout
+
+
+@on_second_device
+def test_on_a_device_it_times_all_three_contenders(device):
+    result = offload.measure("parakeet", device, rounds=2, scale=0.02)
+    assert result.bytes_saved == pytest.approx(0.02 * 2845 * MIB, rel=0.1)
+    assert min(result.times.ours.low, result.times.one_pinned_copy.low, result.times.round_trip.low) > 0
+    assert "Added to a pass" in offload.describe([result])
+
+
+def test_a_missed_target_is_called_missed():
+    times = offload.Times(*(Spread.of([value]) for value in (1.3, 1.0, 3.9, 1.3, 3.0)))
+    described = offload.describe([offload.Result("codec", 1, 1, 1, 1, 0, times)])
+    assert "1.30 (1.30 to 1.30): missed" in described
+    assert "3.00 (3.00 to 3.00): met" in described
+
+
+@pytest.mark.parametrize("option", ["--rounds", "--scale"])
+def test_a_bad_option_is_named_without_a_traceback(option):
+    done = bench(option, 0)
+    assert done.returncode != 0
+    assert f"{option} is 0" in done.stderr and "Traceback" not in done.stderr

@@ -1,0 +1,82 @@
+import inspect
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
+from nemo_ext.errors import InputError
+from nemo_ext.tts import options
+from nemo_ext.tts.batches import needs_codec
+from tests.support.tiny_emtts import MULTI_TURN, Stock, assets, build_model, loader, make_batch, make_trainer
+
+CODES = {"audio_codes": torch.zeros(1, 2, 3), "context_audio_codes": torch.zeros(1, 2, 0)}
+TURN = {"user_audio_turn_splitted": torch.zeros(1, 320)}
+
+
+@pytest.mark.parametrize(
+    ("batch", "config", "expected"),
+    [
+        (CODES, {}, False),
+        (CODES | {"audio": torch.zeros(1, 320)}, MULTI_TURN, False),
+        ({"audio_codes": CODES["audio_codes"]}, {}, True),
+        ({"context_audio_codes": CODES["context_audio_codes"]}, {}, True),
+        (CODES | TURN, MULTI_TURN, True),
+        (CODES | TURN, {"use_multiturn_dataset": True}, False),
+        (CODES | TURN, {"condition_on_user_speech": True}, False),
+        (CODES | {"user_audio_turn_splitted": None}, MULTI_TURN, False),
+        (CODES | {"user_audio_turn_splitted": torch.zeros(0, 320)}, MULTI_TURN, False),
+    ],
+)
+def test_a_batch_needs_the_codec_for_missing_codes_or_a_user_turn_that_is_listened_to(batch, config, expected):
+    assert needs_codec(batch, config) is expected
+
+
+@pytest.mark.parametrize("key", options.NOT_IMPLEMENTED + options.SINGLE_TURN_ONLY)
+def test_an_option_that_is_not_implemented_is_refused_by_name(key):
+    with pytest.raises(InputError, match=rf"model\.{key}: .*not implemented"):
+        build_model(Ours, **MULTI_TURN, **{key: 1})
+
+
+def test_those_options_are_accepted_when_they_are_off():
+    assert build_model(Ours, **MULTI_TURN, **dict.fromkeys(options.NOT_IMPLEMENTED, 0)).cfg.use_multiturn_dataset
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"offload": False}, "model.offload is False; give a mapping with any of: codec, validation_models"),
+        ({"offload": {"codecs": True}}, "model.offload.codecs is not an option"),
+        ({"offload": {"codec": "yes"}}, "model.offload.codec is 'yes'; give true or false"),
+        ({"eval_models": {"asr": 3}}, "model.eval_models.asr is 3; give a model name or a path"),
+        ({**MULTI_TURN, "train_ds": {"use_lhotse": False}}, "set model.train_ds.use_lhotse=true"),
+        ({"train_ds": {"load_normalized_text_percent": 0.5}}, "model.train_ds.load_normalized_text_percent"),
+    ],
+)
+def test_a_bad_option_is_named(given, message):
+    with pytest.raises(InputError, match=message):
+        build_model(Ours, **given)
+
+
+def test_conditioning_without_the_multi_turn_dataset_warns():
+    with pytest.warns(UserWarning, match="model.condition_on_user_speech: no effect without"):
+        build_model(Ours, condition_on_user_speech=True)
+
+
+def test_the_default_validation_models_are_the_ones_stock_names():
+    source = inspect.getsource(Stock.__init__).replace("'", '"')
+    for name in options.eval_model_sources({"eval_models": {"asr": None}}).values():
+        assert f'"{name}"' in source
+
+
+@pytest.mark.parametrize(("name", "message"), [("nowhere.nemo", "does not exist"), ("speaker.nemo", "an ASRModel")])
+def test_a_wrong_validation_model_is_named_when_the_trainer_sets_up(tmp_path, name, message):
+    model = build_model(Ours, run_val_inference=True, eval_models={"asr": str(assets() / name)})
+    with pytest.raises(InputError, match=f"model.eval_models.asr: .*{name}.*{message}"):
+        make_trainer(tmp_path).fit(model, loader([make_batch()]))
+
+
+def test_converting_a_config_imports_neither_torch_nor_nemo():
+    code = "import sys, nemo_ext.tts.conversion; sys.exit(bool({'torch', 'nemo'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

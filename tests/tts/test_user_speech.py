@@ -1,0 +1,227 @@
+"""What the decoder is given in a multi-turn batch, in training and in generation."""
+
+from contextlib import contextmanager
+
+import pytest
+import soundfile
+import torch
+
+from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
+from nemo_ext.errors import InputError
+from nemo_ext.tts.model import has_multi_turn
+from tests.support.simulated_device_or_cuda import on_second_device
+from tests.support.tiny_emtts import (
+    CONVERTER,
+    MULTI_TURN,
+    Stock,
+    build_model,
+    loader,
+    make_batch,
+    make_trainer,
+    with_user_turns,
+)
+from tests.support.tiny_emtts_on_device import Witness, trainer_on
+
+HOP = 320
+VARIANTS = {"plain": {}, "stacked and converted": {"frame_stacking_factor": 2, **CONVERTER}}
+# Off the grid, two in one row, and one that runs past the end of its row.
+TURNS = ((0, 100, 5 * HOP + 7), (0, 12 * HOP, 16 * HOP), (1, 18 * HOP - 1, 30 * HOP))
+
+
+def conversation(model):
+    """Two rows with contexts of different lengths, and two agent turns each."""
+    batch = with_user_turns(make_batch(frames=24), TURNS)
+    steps = 24 // model.frame_stacking_factor
+    text = torch.full((2, steps), model.tokenizer.pad)
+    text[:, 3:5] = text[:, 8:10] = torch.tensor([5, model.eos_id])
+    agent_mask = torch.zeros(2, steps, dtype=torch.bool)
+    agent_mask[:, 3:6] = agent_mask[0, 8:11] = True
+    return batch | {
+        "text": text,
+        "text_lens": torch.tensor([steps, steps - 1]),
+        "context_audio_codes_lens": torch.tensor([8, 4]),
+        "agent_mask": agent_mask,
+    }
+
+
+@contextmanager
+def recording(module, pick):
+    seen = []
+    hook = module.register_forward_hook(
+        lambda _, __, kwargs, output: seen.append(pick(kwargs, output)), with_kwargs=True
+    )
+    try:
+        yield seen
+    finally:
+        hook.remove()
+
+
+def decoder_inputs(model):
+    return recording(model.decoder, lambda kwargs, _: kwargs["inputs_embeds"].detach())
+
+
+def validate(model, batch, folder):
+    return make_trainer(folder).validate(model, loader([batch]), verbose=False)[0]
+
+
+def validation_inputs(model, batch, folder):
+    with decoder_inputs(model) as seen:
+        validate(model, batch, folder)
+    return seen[0]
+
+
+def context_lengths(model, batch):
+    keys = ("context_text_tokens", "context_text_tokens_lens", "context_audio_codes", "context_audio_codes_lens")
+    return model.prepare_context_tensors(*(batch[key] for key in keys))[1].tolist()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_user_turns_are_added_at_their_steps_after_bos_and_the_delay(tmp_path, variant):
+    options = VARIANTS[variant]
+    stock, model = build_model(**options), build_model(Ours, **MULTI_TURN, **options)
+    batch, stack = conversation(model), model.frame_stacking_factor
+    unheard = validation_inputs(model, batch | {"user_audio_turn_splitted": None}, tmp_path)
+    added = validation_inputs(model, batch, tmp_path) - unheard
+
+    lengths = batch["user_audio_turn_splitted_lens"]
+    codes, frames = stock._codec_helper.audio_to_codes(batch["user_audio_turn_splitted"], lengths)
+    if stock._codec_converter:
+        codes = stock._codec_converter.convert_original_to_new(codes, frames)
+    codes, _ = stock.stack_codes(codes.long(), frames, -1, 0, stack, stock.num_audio_codebooks)
+    embedded = stock.embed_audio_tokens(codes).detach()
+    expected = torch.zeros_like(added)
+    for turn, (row, start, end) in enumerate(TURNS):
+        bos = context_lengths(stock, batch)[row] + stock.training_modes[0].streaming_speech_delay
+        first = -(-start // (HOP * stack))
+        for step in range(first, min(end // (HOP * stack), int(batch["audio_codes_lens"][row]) // stack)):
+            expected[row, bos + 1 + step] = embedded[turn, step - first]
+    assert expected.any(dim=2).any(dim=1).all()
+    torch.testing.assert_close(added, expected)
+
+
+def test_training_and_validation_give_the_decoder_the_same_input(tmp_path):
+    model = build_model(Ours, **MULTI_TURN)
+    expected = validation_inputs(model, conversation(model), tmp_path)
+    with decoder_inputs(model) as seen:
+        make_trainer(tmp_path).fit(model, loader([conversation(model)]))
+    assert torch.equal(seen[0], expected)
+
+
+def test_the_users_codes_train_the_audio_embeddings(tmp_path):
+    def embeddings_moved_by(batch):
+        model = build_model(Ours, **MULTI_TURN, optim={"_target_": "torch.optim.SGD", "lr": 1.0})
+        before = model.audio_embeddings[0].weight.detach().clone()
+        make_trainer(tmp_path).fit(model, loader([batch]))
+        return set((model.audio_embeddings[0].weight != before).any(dim=1).nonzero().flatten().tolist())
+
+    assert embeddings_moved_by(with_user_turns(make_batch())) > embeddings_moved_by(make_batch())
+
+
+def test_padding_between_turns_adds_no_text(tmp_path):
+    model = build_model(Ours, **MULTI_TURN)
+    before = validation_inputs(model, conversation(model), tmp_path)
+    model.text_embedding.weight.data[model.tokenizer.pad] += 1
+    assert torch.equal(validation_inputs(model, conversation(model), tmp_path), before)
+
+
+@pytest.mark.parametrize("use_cfg", [False, True])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_generation_gives_the_decoder_what_training_does(tmp_path, variant, use_cfg):
+    model = build_model(Ours, generated_steps=None, **MULTI_TURN, **VARIANTS[variant]).eval()
+    batch = conversation(model)
+    expected = validation_inputs(model, batch, tmp_path)
+    with decoder_inputs(model) as seen:
+        model.infer_batch(batch, use_teacher_forced=True, use_cfg=use_cfg)
+    if use_cfg:
+        model.cfg_unconditional_prob = 1.0
+        with decoder_inputs(model) as dropped:
+            make_trainer(tmp_path).fit(model, loader([batch]))
+        expected = torch.cat([expected, dropped[0]])
+
+    generated, starts = torch.cat(seen, dim=1), context_lengths(model, batch)
+    for index in range(len(generated)):
+        row = index % 2
+        end = starts[row] + 2 + int(batch["audio_codes_lens"][row]) // model.frame_stacking_factor
+        # Stock's dropout fills a shorter context's padding too, which its generation does not.
+        first = max(starts) if index >= 2 else 0
+        torch.testing.assert_close(generated[index, first:end], expected[index, first:end])
+
+
+def test_mask_user_on_loss_averages_over_the_agents_steps_and_the_ending(tmp_path):
+    model = build_model(Ours, **MULTI_TURN, mask_user_on_loss=True)
+    batch = conversation(model)
+    with recording(model.final_proj, lambda _, output: output) as logits:
+        loss = validate(model, batch, tmp_path)["val_loss"]
+
+    log_probs = logits[0].double().unflatten(2, (2, -1)).log_softmax(dim=3)
+    terms = []
+    for row, frames in enumerate(batch["audio_codes_lens"].tolist()):
+        for step in {*batch["agent_mask"][row].nonzero().flatten().tolist(), frames - 1, frames}:
+            targets = [model.audio_eos_id] * 2 if step == frames else batch["audio_codes"][row, :, step]
+            terms += [-log_probs[row, step, codebook, target] for codebook, target in enumerate(targets)]
+    assert loss == pytest.approx(torch.stack(terms).mean().item(), rel=1e-6)
+
+
+def test_the_local_transformers_loss_is_masked_too_and_a_full_mask_changes_nothing(tmp_path):
+    options = {**MULTI_TURN, "local_transformer_type": "autoregressive", "local_transformer_hidden_dim": 32}
+    plain, masked = build_model(Ours, **options), build_model(Ours, **options, mask_user_on_loss=True)
+    batch = conversation(plain)
+    expected = validate(plain, batch, tmp_path)
+    everything = batch | {"agent_mask": torch.ones_like(batch["agent_mask"])}
+    assert validate(masked, everything, tmp_path) == pytest.approx(expected, rel=1e-6)
+    key = "val/local_transformer_loss"
+    assert validate(masked, batch, tmp_path)[key] != pytest.approx(expected[key], rel=1e-4)
+
+
+def test_mask_user_on_loss_without_a_mask_is_refused(tmp_path):
+    with pytest.raises(InputError, match="needs `agent_mask`"):
+        validate(build_model(Ours, **MULTI_TURN, mask_user_on_loss=True), make_batch(), tmp_path)
+
+
+def test_generation_is_silent_exactly_where_the_agent_does_not_speak():
+    model = build_model(Ours, generated_steps=20, **MULTI_TURN).eval()
+    model.final_proj.bias.data.view(2, -1)[:, 7] = 100  # Left alone, it says code 7 for ever.
+    batch = conversation(model) | {"context_audio_codes_lens": torch.tensor([8, 8])}
+    codes = model.infer_batch(batch, temperature=0.0).predicted_codes
+    silence, _ = model._codec_helper.audio_to_codes(torch.zeros(1, 40 * HOP), torch.tensor([40 * HOP]))
+    assert torch.equal(codes, torch.where(batch["agent_mask"][:, None, :20], 7, silence[:, :, [20]]))
+
+
+def test_validation_generates_a_long_conversation_to_its_end(tmp_path):
+    model = build_model(Ours, generated_steps=None, run_val_inference=True, **MULTI_TURN)
+    batch = make_batch(rows=1, frames=340) | {"text": torch.full((1, 340), 5), "text_lens": torch.tensor([340])}
+    validate(model, batch | {"agent_mask": torch.zeros(1, 340)}, tmp_path)
+    assert soundfile.info(tmp_path / "val_audios" / "rank0_batch0_idx0.wav").frames == 340 * HOP
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@on_second_device
+def test_conversations_train_in_low_precision(device, tmp_path, precision):
+    losses = {}
+    for name in ("32-true", precision):
+        model, witness = build_model(Ours, **MULTI_TURN, mask_user_on_loss=True), Witness()
+        trainer_on(device, tmp_path, name, callbacks=[witness]).fit(model, loader([conversation(model)]))
+        losses[name] = witness.losses
+    assert losses[precision] == pytest.approx(losses["32-true"], rel=0.02)
+
+
+def test_a_single_turn_model_ignores_user_turns_as_stock_does(tmp_path):
+    batch = with_user_turns(make_batch())
+    assert validate(build_model(Ours), batch, tmp_path) == validate(build_model(), batch, tmp_path)
+
+
+def test_do_tts_refuses_user_audio_that_it_cannot_use(tmp_path):
+    soundfile.write(tmp_path / "click.wav", [0.0] * 10, 16_000)
+    with pytest.raises(InputError, match="needs a model trained with"):
+        build_model(Ours).do_tts("hi", user_audio_file_path=tmp_path / "click.wav")
+    with pytest.raises(InputError, match=r"click\.wav is shorter than one step"):
+        build_model(Ours, **MULTI_TURN).do_tts("hi", user_audio_file_path=tmp_path / "click.wav")
+
+
+def test_a_nemo_with_its_own_multi_turn_is_recognised_by_its_signature():
+    class MainBranch(Stock):
+        def process_batch(self, *args, agent_mask=None, user_audio_embedded=None):
+            return super().process_batch(*args)
+
+    assert has_multi_turn(MainBranch)
+    assert not has_multi_turn(Stock)
