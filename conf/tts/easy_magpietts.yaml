@@ -55,6 +55,7 @@ model:
       batch_duration: 200  # Seconds of audio a GPU; raise it to use the memory that offloading frees.
       use_bucketing: true
       num_buckets: 20
+      concurrent_bucketing: false  # With num_workers=0, its thread keeps the process from exiting.
       shuffle: true
       num_workers: 4
       pin_memory: true

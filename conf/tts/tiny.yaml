@@ -35,7 +35,7 @@ model:
   train_ds:
     use_lhotse: true
     volume_norm: false
-    dataset: {shar_path: "${assets}/train", batch_size: 8, shuffle: true, shuffle_buffer_size: 32, shard_seed: 0}
+    dataset: {shar_path: "${assets}/train", batch_size: 8, shuffle: true, shuffle_buffer_size: 40, shard_seed: 0}
 
   validation_ds:
     use_lhotse: true

@@ -36,7 +36,7 @@ def train_and_resume(world_size, kind, folder):
     training = loader([make_batch(rank), hear(make_batch(2 + rank)), make_batch(4 + rank)])
     validation = loader([hear(make_batch(6 + rank))])
 
-    def run(epochs, offload=True, resume=None):
+    def run(epochs, offload, resume=None):
         switches = {"codec": offload, "validation_models": offload}
         model = build_model(Ours, run_val_inference=True, generated_steps=4, offload=switches, **MULTI_TURN)
         witness = Witness()
@@ -51,18 +51,18 @@ def train_and_resume(world_size, kind, folder):
             "weights": model.state_dict(),
         }
 
-    return run(1), run(2, resume=folder / "epochs-1.ckpt"), run(2, offload=False)
+    return [[run(1, offload), run(2, offload, resume=folder / "epochs-1.ckpt")] for offload in (True, False)]
 
 
 @pytest.mark.parametrize("kind", DEVICES)
 def test_two_ranks_train_validate_and_resume_when_only_one_has_user_turns(tmp_path, kind):
     ranks = on_ranks(2, train_and_resume, kind, tmp_path)
     device = torch.device("cuda" if kind == "cuda" else "cpu")
-    for (first, resumed, resident), codec in zip(ranks, (set(), {"codec"}), strict=True):
-        for run in (first, resumed):
+    for (offloaded, resident), codec in zip(ranks, (set(), {"codec"}), strict=True):
+        for run, expected in zip(offloaded, resident, strict=True):
             assert run["training"] == [set(), codec, codec]
             assert run["validation"] == [{"codec", "asr", "speaker"}]
             assert {"val_loss", "val/cer", "val/wer", "val/ssim"} <= set(run["metrics"][0])
-        assert_equal_on(device, first["metrics"][0], resident["metrics"][0])
-        assert_equal_on(device, resumed["weights"], resident["weights"])
-    assert_equal_on(device, ranks[0][1]["weights"], ranks[1][1]["weights"])
+            assert_equal_on(device, run["metrics"], expected["metrics"])
+            assert_equal_on(device, run["weights"], expected["weights"])
+    assert_equal_on(device, *(offloaded[-1]["weights"] for offloaded, _ in ranks))

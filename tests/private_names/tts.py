@@ -1,0 +1,17 @@
+_EMTTS = "nemo.collections.tts.models.easy_magpietts"
+_INFERENCE = "nemo.collections.tts.models.easy_magpietts_inference"
+
+NAMES = [
+    ("lightning.fabric.utilities.device_dtype_mixin", "_update_properties"),
+    ("nemo.core.classes.modelPT", "ModelPT._cfg"),
+    ("nemo.core.classes.modelPT", "ModelPT._is_model_being_restored"),
+    (_EMTTS, "EasyMagpieTTSModel._eval_asr_model"),
+    (_EMTTS, "EasyMagpieTTSModel._eval_speaker_verification_model"),
+    (_EMTTS, "EasyMagpieTTSModel._utmos_calculator"),
+    (_INFERENCE, "EasyMagpieTTSInferenceModel._codec_converter"),
+    (_INFERENCE, "EasyMagpieTTSInferenceModel._codec_helper"),
+    (_INFERENCE, "EasyMagpieTTSInferenceModel._codec_model"),
+    (_INFERENCE, "EasyMagpieTTSInferenceModel._load_audio_for_inference"),
+    (_INFERENCE, "EasyMagpieTTSInferenceModel._predict_audio_codes"),
+    (_INFERENCE, "EasyMagpieTTSInferenceModel._prepare_streaming_input"),
+]
