@@ -3,7 +3,7 @@
 import codecs
 import gzip
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,9 +37,11 @@ def encoding_of(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def check_output(path: str | Path) -> Path:
-    """Refuse an output path now rather than after the work is done."""
+def check_output(path: str | Path, keeping: Iterable[Path | None] = ()) -> Path:
+    """Refuse an output path now rather than after the work is done. It may not be one of the inputs in `keeping`."""
     path = Path(path)
+    if any(kept and kept.resolve() == path.resolve() for kept in keeping):
+        raise InputError(f"writing {path} would replace an input; choose another name.")
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file name.")
     if not path.parent.is_dir():

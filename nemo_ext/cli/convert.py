@@ -7,6 +7,8 @@ nemo_ext is not installed.
 import argparse
 from pathlib import Path
 
+from nemo_ext.cli._shared import show_only_our_warnings
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="IN.nemo", help="a plain or gzipped archive")
@@ -17,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from nemo_ext.checkpoints import convert
 
+    show_only_our_warnings()
     changed = convert(args.source, args.destination, args.to)
     print(
         f"Wrote {args.destination}" + ("." if changed else f"; nothing in its config needed to change for {args.to}.")
