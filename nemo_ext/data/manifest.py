@@ -1,10 +1,12 @@
 """The one reader of NeMo manifests: JSON lines or a JSON array, plain or gzipped, streamed in bounded memory."""
 
 import gzip
+import heapq
 import io
 import json
 import math
 import os
+import random
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -47,6 +49,12 @@ def read_manifest(path: str | Path, *, need_text: bool = False) -> Iterator[Utte
         raise InputError(f"{path} is damaged or cut short ({error}); copy it again.") from None
     if is_empty:
         raise InputError(f"{path} has no entries; a manifest has one JSON object a line.")
+
+
+def sample_of(utterances: Iterable[Utterance], count: int) -> list[Utterance]:
+    """Up to `count` utterances in a random order that is the same every time, holding no more than that in memory."""
+    rng = random.Random(0)
+    return heapq.nsmallest(count, utterances, key=lambda _: rng.random())
 
 
 def write_manifest(path: str | Path, utterances: Iterable[Utterance]) -> Path:
