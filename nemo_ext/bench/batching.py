@@ -13,7 +13,7 @@ import torch
 from nemo.collections.asr.models import EncDecCTCModel
 from tqdm import tqdm
 
-from nemo_ext.bench.batching_model import quietly, stock_recipe, utterances_of
+from nemo_ext.bench.batching_model import stock_recipe, utterances_of
 from nemo_ext.bench.device import now
 from nemo_ext.bench.report import table
 from nemo_ext.bench.timing import Spread
@@ -36,7 +36,7 @@ def measure(
     manifest: Path | None, *, seeds: int, epochs: int, batch_size: int, max_duration: float, device: torch.device
 ) -> dict[str, list[Run]]:
     """One run for each way and seed. The ways take turns, and start from the same weights for a seed."""
-    with tempfile.TemporaryDirectory() as name, quietly():
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         utterances = [each for each in utterances_of(manifest, folder) if each.duration <= max_duration]
         if len(utterances) < _HELD_OUT_EVERY:

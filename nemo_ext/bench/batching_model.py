@@ -1,13 +1,8 @@
 """The small Conformer that the data benchmarks train, with NeMo's own front end."""
 
-import logging as python_logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nemo.utils import logging
 from omegaconf import OmegaConf
 
 from nemo_ext.data.manifest import Utterance, read_manifest
@@ -30,17 +25,3 @@ def stock_recipe(train: Path, held_out: Path) -> Any:
     recipe.model.train_ds.manifest_filepath = str(train)
     recipe.model.validation_ds.manifest_filepath = str(held_out)
     return recipe
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Keep NeMo's and Lightning's start-up messages out of the report."""
-    lightning = python_logging.getLogger("lightning.pytorch")
-    level = lightning.level
-    lightning.setLevel(python_logging.ERROR)
-    try:
-        with logging.temp_verbosity(logging.ERROR), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        lightning.setLevel(level)

@@ -1,6 +1,5 @@
 """How much of the wait for a batch `Prefetcher` hides, on synthetic batches. Needs only torch."""
 
-import functools
 import itertools
 import statistics
 import time
@@ -21,9 +20,9 @@ from nemo_ext.data.prefetcher import Prefetcher
 WORKERS = 2
 WARM_UP_BATCHES = 4
 _HEAVY = "Costs a step"
-_HEAVY_BYTES = 16 * 2**20
+_HEAVY_BYTES = 8 * 2**20
 _LIGHT_STEP_SECONDS = 0.02
-_CALIBRATIONS = 3
+_CALIBRATIONS = 4
 
 Step = Callable[[Any], object]
 
@@ -77,12 +76,12 @@ class _Batches(Dataset[dict[str, Any]]):
 
 def measure(device: torch.device, *, rounds: int, batches: int) -> list[Timing]:
     """A step that computes on a CPU uses one thread, and competes for cores with the hand-over."""
-    kinds: dict[str, Callable[[float], Step]] = {"computing": functools.partial(_computing_step, device)}
-    if device.type == "cpu":
-        kinds = {"waiting": _waiting_step, **kinds}
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
+        kinds: dict[str, Callable[[float], Step]] = {"computing": _computing_steps(device)}
+        if device.type == "cpu":
+            kinds = {"waiting": _waiting_step, **kinds}
         timings = []
         for kind, make_step in kinds.items():
             heavy, light = (_loader(batches, size, device) for size in (_HEAVY_BYTES, 1))
@@ -141,11 +140,12 @@ def _loader(batches: int, payload_bytes: int, device: torch.device) -> DataLoade
 
 def _step_as_long_as_the_wait(loader: DataLoader, make_step: Callable[[float], Step], device: torch.device) -> Step:
     """The wait depends on the step, during which the workers get ahead, so the two are brought together in turns."""
-    wait = seconds_a_batch(Copied(loader, device), lambda _: None, device)
+    seconds = seconds_a_batch(Copied(loader, device), lambda _: None, device)
     for _ in range(_CALIBRATIONS):
-        timing = Timing.of("", loader, [None] * len(loader), make_step(wait), device, rounds=1)
-        wait = max((timing.baseline[0] - timing.step[0] + wait) / 2, 1e-4)
-    return make_step(wait)
+        step = make_step(seconds)
+        alone, fed = (seconds_a_batch(feed, step, device) for feed in ([None] * len(loader), Copied(loader, device)))
+        seconds *= (fed / 2) / alone
+    return make_step(seconds)
 
 
 def _waiting_step(seconds: float) -> Step:
@@ -153,7 +153,8 @@ def _waiting_step(seconds: float) -> Step:
     return lambda _: time.sleep(seconds)
 
 
-def _computing_step(device: torch.device, seconds: float) -> Step:
+def _computing_steps(device: torch.device) -> Callable[[float], Step]:
+    """Makes steps of matrix products that take about the seconds asked for."""
     size = 1024 if device.type == "cuda" else 256
     matrix, product = torch.randn(size, size, device=device), torch.empty(size, size, device=device)
 
@@ -161,5 +162,5 @@ def _computing_step(device: torch.device, seconds: float) -> Step:
         for _ in range(times):
             torch.mm(matrix, matrix, out=product)
 
-    each = seconds_a_batch([10] * 20, multiply, device) / 10
-    return lambda _: multiply(max(1, round(seconds / each)))
+    each = statistics.median(seconds_a_batch([10] * 20, multiply, device) for _ in range(5)) / 10
+    return lambda seconds: lambda _: multiply(max(1, round(seconds / each)))

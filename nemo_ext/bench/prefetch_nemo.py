@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
 
-from nemo_ext.bench.batching_model import quietly, stock_recipe, utterances_of
+from nemo_ext.bench.batching_model import stock_recipe, utterances_of
 from nemo_ext.bench.prefetch import WARM_UP_BATCHES, WORKERS, Copied, Timing
 from nemo_ext.data.manifest import write_manifest
 
@@ -17,7 +17,7 @@ _BATCH_SIZE = 8
 
 def measure(manifest: Path | None, device: torch.device, *, rounds: int, batches: int) -> Timing:
     """Every contender gets the same batches: the manifest's first, repeated if it is short."""
-    with tempfile.TemporaryDirectory() as name, quietly():
+    with tempfile.TemporaryDirectory() as name:
         utterances = itertools.cycle(utterances_of(manifest, Path(name)))
         chosen = itertools.islice(utterances, (WARM_UP_BATCHES + batches) * _BATCH_SIZE)
         clean = write_manifest(Path(name) / "train.json", chosen)

@@ -10,6 +10,7 @@ import numpy as np
 import soundfile
 import torch
 from lhotse import CutSet, Recording, SupervisionSegment
+from lhotse.array import TemporalArray
 from lhotse.cut import Cut
 from lhotse.utils import fastcopy
 from nemo.collections.tts.data.text_to_speech_dataset_lhotse import MagpieTTSLhotseDataset, check_speaker_format
@@ -70,6 +71,9 @@ class ConversationDataset(MagpieTTSLhotseDataset):
 
     def __getitem__(self, cuts: CutSet) -> dict[str, Any]:
         conversations = list(cuts)
+        if self.load_cached_codes_if_available:
+            for cut in conversations:
+                _refuse_lost_codes(cut)
         # A batch holds codes for all of its rows or for none.
         cached = self.load_cached_codes_if_available and all(cut.has_custom("target_codes") for cut in conversations)
         batch = super().__getitem__([self._as_one_utterance(cut, cached) for cut in conversations])
@@ -202,6 +206,16 @@ class ConversationDataset(MagpieTTSLhotseDataset):
                 spans.append((start, end))
         shortest = self.codec_model_samples_per_frame * self.frame_stacking_factor
         return [(start, end) for start, end in spans if end - start >= shortest]
+
+
+def _refuse_lost_codes(cut: Cut) -> None:
+    for field in ("target_codes", "context_codes"):
+        codes = (cut.custom or {}).get(field)
+        if isinstance(codes, TemporalArray) and codes.array is None:
+            raise InputError(
+                f"cut {cut.id} has lost its {field}, as happens when NeMo reads `cuts_path`. Export the cuts as lhotse "
+                "Shar and use `shar_path`, or set model.load_cached_codes_if_available=false."
+            )
 
 
 def _is_single_utterance(cut: Cut) -> bool:

@@ -138,7 +138,7 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
             max_decoder_steps += steps
         elif self._dialogue:
             # Validation's fixed limit suits one utterance and would cut a conversation short.
-            max_decoder_steps = max(max_decoder_steps, batch["text"].shape[1])
+            max_decoder_steps += batch["text"].shape[1]
         with torch.no_grad(), self._hearing(batch):
             return super().infer_batch(batch, max_decoder_steps, *args, **kwargs)
 

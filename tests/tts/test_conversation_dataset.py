@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from lhotse import CutSet
+from lhotse import CutSet, NumpyFilesWriter
 from omegaconf import OmegaConf
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
@@ -158,6 +158,16 @@ def test_the_dataset_pickles_for_spawned_workers_before_and_after_use(tmp_path):
 def test_a_bad_supervision_is_named(tmp_path, turn, message):
     with pytest.raises(InputError, match=message):
         batch_of(conversation(tmp_path, [turn]))
+
+
+def test_cached_codes_read_through_cuts_path_are_refused_with_the_fix(tmp_path):
+    cut = conversation(tmp_path).drop_custom("context_codes")
+    with NumpyFilesWriter(tmp_path / "codes") as writer:
+        cut.target_codes = writer.store_array("talk", CODES, frame_shift=0.02, temporal_dim=1)
+    CutSet([cut]).to_file(tmp_path / "cuts.jsonl")
+    dataset = {"cuts_path": str(tmp_path / "cuts.jsonl"), "batch_size": 1}
+    with pytest.raises(InputError, match=r"cut talk has lost its target_codes.*use `shar_path`"):
+        next(iter(model_with().get_lhotse_dataloader(OmegaConf.create({"volume_norm": False, "dataset": dataset}))))
 
 
 def test_a_cut_without_the_agents_audio_is_named(tmp_path):

@@ -9,6 +9,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from nemo.collections.tts.models import EasyMagpieTTSModelOnlinePO
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nemo_ext import OffloadAuxiliaryModels
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
@@ -250,6 +251,28 @@ def test_weights_can_be_loaded_after_trainer_validate(device, tmp_path):
     for part in auxiliary_models(model).values():
         part.load_state_dict({name: torch.ones_like(value) for name, value in part.state_dict().items()})
         assert next(part.parameters()).eq(1).all()
+
+
+@on_second_device
+def test_one_model_validates_trains_and_validates_again_with_one_trainer(device, tmp_path):
+    model, witness, batches = with_judges(), Witness(), loader([cached()])
+    trainer = trainer_on(device, tmp_path, callbacks=[witness])
+    trainer.validate(model, batches, verbose=False)
+    trainer.fit(model, batches)
+    trainer.validate(model, batches, verbose=False)
+    assert (witness.training, witness.validation) == ([NOTHING], [CODEC | JUDGES] * 2)
+    assert all({"val/cer", "val/ssim"} <= set(metrics) for metrics in witness.metrics)
+
+
+@on_second_device
+def test_audio_examples_reach_tensorboard_and_a_csv_logger_is_refused_as_in_stock(device, tmp_path):
+    board = pl.loggers.TensorBoardLogger(tmp_path)
+    trainer_on(device, tmp_path, logger=board).validate(build_model(Ours), loader([cached()]), verbose=False)
+    assert "Example_0/target" in EventAccumulator(board.log_dir).Reload().Tags()["audio"]
+    for kind in (Stock, Ours):
+        trainer = trainer_on(device, tmp_path, logger=pl.loggers.CSVLogger(tmp_path))
+        with pytest.raises(ValueError, match="Invalid logger type"):
+            trainer.validate(build_model(kind), loader([cached()]))
 
 
 @pytest.mark.parametrize("fails", [False, True])

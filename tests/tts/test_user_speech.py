@@ -189,6 +189,7 @@ def test_generation_is_silent_exactly_where_the_agent_does_not_speak():
 
 def test_validation_generates_a_long_conversation_to_its_end(tmp_path):
     model = build_model(Ours, generated_steps=None, run_val_inference=True, **MULTI_TURN)
+    model.final_proj.bias.data.view(2, -1)[:, model.audio_eos_id] = 100  # It ends as soon as it is free to.
     batch = make_batch(rows=1, frames=340) | {"text": torch.full((1, 340), 5), "text_lens": torch.tensor([340])}
     validate(model, batch | {"agent_mask": torch.zeros(1, 340)}, tmp_path)
     assert soundfile.info(tmp_path / "val_audios" / "rank0_batch0_idx0.wav").frames == 340 * HOP

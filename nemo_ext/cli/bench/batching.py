@@ -6,7 +6,7 @@ Also reports padding on synthetic durations, and the cost of planning a large ep
 import argparse
 from pathlib import Path
 
-from nemo_ext.errors import InputError
+from nemo_ext.cli._shared import import_nemo_quietly, positive
 from nemo_ext.files import check_output
 
 
@@ -14,24 +14,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--manifest", type=Path, help="speech with text; a tenth is held out (default: synthetic digits)"
     )
-    parser.add_argument("--seeds", type=int, default=3, help="runs for each way (default: 3)")
-    parser.add_argument("--epochs", type=int, default=4, help="epochs in a run (default: 4)")
-    parser.add_argument("--batch-size", type=int, default=8, help="(default: 8)")
+    parser.add_argument("--seeds", type=positive, default=3, help="runs for each way (default: 3)")
+    parser.add_argument("--epochs", type=positive, default=4, help="epochs in a run (default: 4)")
+    parser.add_argument("--batch-size", type=positive, default=8, help="(default: 8)")
     parser.add_argument(
         "--max-duration",
         type=float,
         default=16.7,
         help="leave out longer utterances, as NeMo's recipes do (default: 16.7)",
     )
-    parser.add_argument("--planned", type=int, default=10_000_000, help="utterances to plan (default: 10 million)")
+    parser.add_argument("--planned", type=positive, default=10_000_000, help="utterances to plan (default: 10 million)")
     parser.add_argument("--device", help="cpu or cuda[:N] (default: cuda if there is one)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
 
 
 def run(args: argparse.Namespace) -> None:
-    for name in ("seeds", "epochs", "batch_size", "max_duration", "planned"):
-        if not getattr(args, name) > 0:
-            raise InputError(f"--{name.replace('_', '-')} is {getattr(args, name)}; give a number above 0.")
     if args.json:
         check_output(args.json)
 
@@ -47,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
     planning = batching_plans.measure_planning(args.planned)
     print(f"{batching_plans.describe(paddings, planning)}\n", flush=True)
 
+    import_nemo_quietly()
     from nemo_ext.bench import batching
 
     timing.keep_allocator_warm()

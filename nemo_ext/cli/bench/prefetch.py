@@ -7,7 +7,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from nemo_ext.errors import InputError
+from nemo_ext.cli._shared import import_nemo_quietly, positive
 from nemo_ext.files import check_output
 
 
@@ -15,15 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu or cuda[:N] (default: cuda if there is one)")
     parser.add_argument("--manifest", type=Path, help="speech with text for NeMo's loader (default: synthetic digits)")
     parser.add_argument("--synthetic-only", action="store_true", help="leave out NeMo's loader")
-    parser.add_argument("--rounds", type=int, default=5, help="timed passes of each contender (default: 5)")
-    parser.add_argument("--batches", type=int, default=30, help="timed batches in a pass (default: 30)")
+    parser.add_argument("--rounds", type=positive, default=5, help="timed passes of each contender (default: 5)")
+    parser.add_argument("--batches", type=positive, default=30, help="timed batches in a pass (default: 30)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
 
 
 def run(args: argparse.Namespace) -> None:
-    for name in ("rounds", "batches"):
-        if getattr(args, name) < 1:
-            raise InputError(f"--{name} is {getattr(args, name)}; give 1 or more.")
     if args.json:
         check_output(args.json)
 
@@ -40,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
     if importlib.util.find_spec("nemo") is None:
         print("NeMo is not installed, so its loader is left out.\n")
     elif not args.synthetic_only:
+        import_nemo_quietly()
         from nemo_ext.bench import prefetch_nemo
 
         timings.append(prefetch_nemo.measure(args.manifest, device, rounds=args.rounds, batches=args.batches))
