@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor
-from nemo.core.classes import typecheck
 from torch import Tensor
 
-from nemo_ext.asr.cached_types import CachedTypes
 from nemo_ext.asr.featurizer import FusedFilterbankFeatures
+from nemo_ext.asr.neural_types import CachedTypes, typecheck_when_eager
 from nemo_ext.asr.preprocessor_arguments import TAPERED_WINDOWS, arguments_for_stock
 from nemo_ext.errors import InputError
 from nemo_ext.ops.python_rng import own_generator
@@ -84,7 +83,7 @@ class FusedMelPreprocessor(CachedTypes, AudioToMelSpectrogramPreprocessor):
                 stacklevel=3,
             )
 
-    @typecheck()
+    @typecheck_when_eager
     def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
         """`[batch, samples]` and its lengths to `[batch, mels, frames]`, in the module's dtype, and its lengths."""
         return self.featurizer(input_signal, length, dtype=self.dtype_sentinel_tensor.dtype)

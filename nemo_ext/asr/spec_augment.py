@@ -5,10 +5,9 @@ import warnings
 
 import torch
 from nemo.collections.asr.modules import SpectrogramAugmentation
-from nemo.core.classes import typecheck
 from torch import Tensor
 
-from nemo_ext.asr.cached_types import CachedTypes
+from nemo_ext.asr.neural_types import CachedTypes, typecheck_when_eager
 from nemo_ext.errors import InputError
 from nemo_ext.ops.backend import check_backend, checked_lengths
 from nemo_ext.ops.masks import apply_masks
@@ -85,7 +84,7 @@ class FastSpecAugment(CachedTypes, SpectrogramAugmentation):
         self.mask_value, self.inplace, self.backend = mask_value, inplace, check_backend(backend)
         self.cache_types()
 
-    @typecheck()
+    @typecheck_when_eager
     def forward(self, input_spec: Tensor, length: Tensor) -> Tensor:
         """Augment `[batch, bins, frames]`, given the valid frames of each row."""
         length, settings = checked_lengths(length, input_spec), self.sampler.settings

@@ -1,8 +1,10 @@
 """Lightning's `callbacks_factory` entry point. Every Trainer calls it, so it stays light until it has work."""
 
+import difflib
 import os
 from typing import Any
 
+from nemo_ext.collection import CLASSES, PREFIX
 from nemo_ext.errors import InputError
 
 VARIABLE = "NEMO_EXT_CALLBACKS"
@@ -31,6 +33,11 @@ def callbacks_from_environment() -> list[Any]:
         raise InputError(
             f"{VARIABLE}: {path} must hold a list of entries like `- _target_: nemo.collections.ext.FastFrontEnd`."
         )
+    for target in (str(entry["_target_"]) for entry in entries):
+        # NeMo would call a misspelt name unsafe.
+        if target.startswith((PREFIX, "nemo_ext.")) and target.removeprefix(PREFIX) not in CLASSES:
+            guess = difflib.get_close_matches(target.rpartition(".")[2], CLASSES, n=1, cutoff=0)[0]
+            raise InputError(f"{VARIABLE}: {path} lists {target}, which is unknown; did you mean {PREFIX}{guess}?")
     callbacks = [safe_instantiate(entry) for entry in entries]
     for entry, callback in zip(entries, callbacks, strict=True):
         if not isinstance(callback, Callback):

@@ -61,7 +61,8 @@ def write_manifest(path: str | Path, utterances: Iterable[Utterance]) -> Path:
     """Write plain ASCII JSON lines, which NeMo's own loaders read under any locale."""
     with atomic_output(path) as partial, partial.open("w", encoding="ascii") as manifest:
         for utterance in utterances:
-            entry = {"audio_filepath": str(utterance.audio), "duration": utterance.duration, "text": utterance.text}
+            name = os.fsencode(utterance.audio).decode(errors="surrogateescape")
+            entry = {"audio_filepath": name, "duration": utterance.duration, "text": utterance.text}
             if utterance.offset:
                 entry["offset"] = utterance.offset
             print(json.dumps(entry | utterance.extra), file=manifest)

@@ -31,7 +31,8 @@ def normalize_batch(
     fixed = options.fixed_statistics(normalize_type, x.device) if kind == options.FIXED else None
     result, statistics = normalize(x, seq_len, kind, fixed, 0.0 if kind == options.PER_FEATURE else None, backend)
     if fixed is not None:
-        return result, fixed[0], fixed[1]
+        mean, deviation = fixed.view(2, *torch.as_tensor(normalize_type["fixed_mean"]).shape)
+        return result, mean, deviation
     mean, deviation = (statistics[:, :, 0] if kind == options.ALL_FEATURES else statistics).to(x.dtype)
     return result, mean, deviation
 

@@ -40,7 +40,8 @@ def fixed_statistics(normalize: Mapping[str, Any], device: torch.device | None =
         statistics = torch.stack([torch.as_tensor(value, dtype=torch.float32).flatten() for value in values])
     except (TypeError, ValueError, RuntimeError):
         raise InputError("normalize: fixed_mean and fixed_std must be two lists of numbers of one length.") from None
-    if statistics.is_cpu and not (statistics.isfinite().all() and (statistics[1] > 0).all()):
+    is_readable = statistics.is_cpu and not torch.compiler.is_compiling()
+    if is_readable and not (statistics.isfinite().all() and (statistics[1] > 0).all()):
         raise InputError("normalize: fixed_mean must be finite and fixed_std above 0; `nemo-ext stats` computes both.")
     return statistics.to(device, non_blocking=True)
 
