@@ -1,7 +1,17 @@
+import os
+
 import pytest
 import torch
 
 from nemo_ext.data.synthetic_speech import write_corpus
+from tests.support.targets import TARGETS
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers fill the cores already, and spinning OpenMP threads would starve each other.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):
@@ -15,3 +25,16 @@ def pytest_collection_modifyitems(items):
 def corpus(tmp_path_factory):
     """The manifest of 24 strings of spoken digits at 16 kHz."""
     return write_corpus(tmp_path_factory.mktemp("corpus") / "digits.json", 24)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """Each backend on each device, so that one test body serves them all."""
+    return request.param
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

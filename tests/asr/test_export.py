@@ -1,0 +1,37 @@
+import onnxruntime
+import pytest
+import torch
+
+from tests.support.parity import assert_within, fused, stock_with_bounds
+from tests.support.recipes import ASR, PREPROCESSORS
+from tests.support.signals import speech
+
+RECIPES = {name: PREPROCESSORS[name] for name in ("conformer-ctc", "citrinet", "sortformer", "aligner")} | {
+    "others": ASR | {"normalize": "all_features", "exact_pad": True, "window_size": 0.0201}
+}
+
+
+def exported(module, path):
+    module.export(str(path))
+    if path.suffix == ".ts":
+        return torch.jit.load(path)
+    session = onnxruntime.InferenceSession(path)
+    return lambda audio, lengths: [
+        torch.from_numpy(each) for each in session.run(None, {"input_signal": audio.numpy(), "length": lengths.numpy()})
+    ]
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".ts"])
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_exported_front_end_matches_stock_at_any_batch_and_length(tmp_path, name, suffix):
+    recipe = RECIPES[name]
+    run = exported(fused(recipe=recipe), tmp_path / f"front_end{suffix}")
+    for texts in (["one"], ["seven three nine zero six six", "two", "five eight"]):
+        batch = speech(texts, recipe["sample_rate"])
+        assert_within(run(*batch), stock_with_bounds(recipe, *batch))
+
+
+def test_fixed_statistics_travel_in_the_onnx_file(tmp_path):
+    run = exported(fused(normalize={"fixed_mean": [-8.0] * 80, "fixed_std": [2.0] * 80}), tmp_path / "front_end.onnx")
+    raw, frames, bounds = stock_with_bounds(ASR | {"normalize": None, "pad_value": -8}, *speech())
+    assert_within(run(*speech()), ((raw + 8) / 2, frames, bounds))

@@ -1,0 +1,72 @@
+"""Stock's results, and the bounds within which ours must match them."""
+
+import random
+
+import torch
+from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor, SpectrogramAugmentation
+
+from nemo_ext import FastSpecAugment, FusedMelPreprocessor
+from tests.support.recipes import ASR
+from tests.support.signals import valid_cells
+from tests.support.targets import Target
+
+RAW_BOUND = 2e-3
+AUTO = Target("auto", "cpu")
+
+
+def fused(target=AUTO, recipe=ASR, **changes):
+    return FusedMelPreprocessor(**recipe | changes, backend=target.backend).to(target.device).eval()
+
+
+def stock(recipe=ASR, **changes):
+    return AudioToMelSpectrogramPreprocessor(**recipe | changes).eval()
+
+
+def featurize(module, audio, lengths):
+    device = module.filter_banks.device
+    features, frames = module(input_signal=audio.to(device), length=lengths.to(device))
+    return features.cpu(), frames.cpu()
+
+
+def stock_with_bounds(recipe, audio, lengths):
+    """Stock's features and lengths, and the error allowed in each cell: none in the padding."""
+    features, frames = featurize(stock(recipe), audio, lengths)
+    is_valid = valid_cells(frames, features.shape[2])
+    bounds = torch.full_like(features, RAW_BOUND)
+    if recipe.get("normalize", "per_feature") in ("per_feature", "all_features"):
+        raw = featurize(stock(recipe, normalize=None), audio, lengths)[0].double()
+        for row, length in enumerate(frames.tolist()):
+            if length > 1:
+                bounds[row] += 2e-5 / (raw[row, :, :length].std(dim=1, keepdim=True) + 1e-5)
+    return features, frames, bounds * is_valid
+
+
+def assert_within(actual, expected):
+    (features, frames), (stock_features, stock_frames, bounds) = actual, expected
+    assert features.shape == stock_features.shape
+    assert frames.dtype == stock_frames.dtype
+    assert frames.tolist() == stock_frames.tolist()
+    excess = (features - stock_features).abs() - bounds
+    assert (excess <= 0).all(), f"over the bound by {excess.max()}"
+
+
+def assert_parity(target, recipe, audio, lengths):
+    assert_within(featurize(fused(target, recipe), audio, lengths), stock_with_bounds(recipe, audio, lengths))
+
+
+def assert_same_masks(target, recipe, features, lengths, *, seed=0, **ours_only):
+    """Same cells within each row, padding untouched, and both generators left where stock leaves them."""
+    outcomes = []
+    for build in (
+        SpectrogramAugmentation,
+        lambda **options: FastSpecAugment(**options, **ours_only, backend=target.backend),
+    ):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        result = build(**recipe, rng=rng)(
+            input_spec=features.to(target.device, copy=True), length=lengths.to(target.device)
+        )
+        outcomes.append((result.cpu(), rng.random(), torch.rand(1, device=target.device).item()))
+    (expected, *stock_state), (actual, *our_state) = outcomes
+    assert torch.equal(actual, expected.where(valid_cells(lengths, features.shape[2]), features))
+    assert our_state == stock_state
