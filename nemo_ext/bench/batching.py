@@ -1,7 +1,9 @@
 """Training a small Conformer with each way of batching."""
 
 import functools
+import itertools
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +13,8 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
-from tqdm import tqdm
 
-from nemo_ext.bench.batching_model import stock_recipe, utterances_of
+from nemo_ext.bench.batching_model import small_recipe, utterances_of
 from nemo_ext.bench.device import now
 from nemo_ext.bench.report import table
 from nemo_ext.bench.timing import Spread
@@ -33,7 +34,14 @@ class Run:
 
 
 def measure(
-    manifest: Path | None, *, seeds: int, epochs: int, batch_size: int, max_duration: float, device: torch.device
+    manifest: Path | None,
+    *,
+    ways: Sequence[str],
+    seeds: int,
+    epochs: int,
+    batch_size: int,
+    max_duration: float,
+    device: torch.device,
 ) -> dict[str, list[Run]]:
     """One run for each way and seed. The ways take turns, and start from the same weights for a seed."""
     with tempfile.TemporaryDirectory() as name:
@@ -45,16 +53,18 @@ def measure(
                 f"{_HELD_OUT_EVERY}; give a larger manifest or --max-duration."
             )
         train = [each for index, each in enumerate(utterances) if index % _HELD_OUT_EVERY]
-        recipe = stock_recipe(
+        recipe = small_recipe(
             write_manifest(folder / "train.json", train),
             write_manifest(folder / "held_out.json", utterances[::_HELD_OUT_EVERY]),
         )
         recipe.model.train_ds.batch_size = batch_size
         recipe.model.validation_ds.batch_size = 1  # Where stock's mean is exact.
         longest = round(max(each.duration for each in train) * recipe.model.sample_rate)
-        runs: dict[str, list[Run]] = {TO_LONGEST: [], DEFAULT: [], BUCKETED: []}
-        for seed, way in tqdm([(seed, way) for seed in range(seeds) for way in runs], "Training", disable=None):
-            runs[way].append(_train(recipe, way, seed=seed, epochs=epochs, longest=longest, device=device))
+        runs: dict[str, list[Run]] = {way: [] for way in ways}
+        for seed, way in itertools.product(range(seeds), ways):
+            run = _train(recipe, way, seed=seed, epochs=epochs, longest=longest, device=device)
+            print(f"Seed {seed}, {way}: {sum(run.epoch_seconds):.0f} s, loss {run.held_out_loss:.2f}", file=sys.stderr)
+            runs[way].append(run)
         return runs
 
 

@@ -1,4 +1,7 @@
-"""The small Conformer that the data benchmarks train, with NeMo's own front end."""
+"""The small Conformer that the data benchmarks train.
+
+Every contender gets the recipe's fused front end. Stock's is slow on padding, which would flatter bucketing.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -18,10 +21,8 @@ def utterances_of(manifest: Path | None, folder: Path) -> list[Utterance]:
     return list(read_manifest(manifest, need_text=True))
 
 
-def stock_recipe(train: Path, held_out: Path) -> Any:
+def small_recipe(train: Path, held_out: Path) -> Any:
     recipe: Any = OmegaConf.load(recipe_path("asr/conformer_ctc_small.yaml"))
-    recipe.model.preprocessor._target_ = "nemo.collections.asr.modules.AudioToMelSpectrogramPreprocessor"
-    recipe.model.spec_augment._target_ = "nemo.collections.asr.modules.SpectrogramAugmentation"
     recipe.model.train_ds.manifest_filepath = str(train)
     recipe.model.validation_ds.manifest_filepath = str(held_out)
     return recipe

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
 
-from nemo_ext.bench.batching_model import stock_recipe, utterances_of
+from nemo_ext.bench.batching_model import small_recipe, utterances_of
 from nemo_ext.bench.prefetch import WARM_UP_BATCHES, WORKERS, Copied, Timing
 from nemo_ext.data.manifest import write_manifest
 
@@ -21,7 +21,7 @@ def measure(manifest: Path | None, device: torch.device, *, rounds: int, batches
         utterances = itertools.cycle(utterances_of(manifest, Path(name)))
         chosen = itertools.islice(utterances, (WARM_UP_BATCHES + batches) * _BATCH_SIZE)
         clean = write_manifest(Path(name) / "train.json", chosen)
-        config = stock_recipe(clean, clean).model
+        config = small_recipe(clean, clean).model
         config.train_ds.update(
             batch_size=_BATCH_SIZE, shuffle=False, num_workers=WORKERS, pin_memory=device.type == "cuda"
         )

@@ -20,7 +20,7 @@ UTTERANCES, EPOCHS, STEPS_AN_EPOCH, KILLED_AFTER = 21, 2, 6, 8  # The last step 
 
 # The script itself is unchanged: this adds a witness to its Trainer, then runs it.
 LAUNCHER = """
-import json, os, runpy, signal
+import json, os, signal
 import lightning.pytorch as pl
 
 class Witness(pl.Callback):
@@ -41,7 +41,7 @@ class Witness(pl.Callback):
 
 fit = pl.Trainer.fit
 pl.Trainer.fit = lambda trainer, model: (trainer.callbacks.insert(0, Witness()), fit(trainer, model))
-runpy.run_path(os.environ["SCRIPT"], run_name="__main__")
+exec(open(os.environ["SCRIPT"]).read())  # Not runpy: Lightning must start this file, not the script, for rank 1.
 """
 
 
@@ -103,7 +103,7 @@ def test_a_killed_run_resumes_sees_each_utterance_once_and_reports_exact_metrics
         first, second = ([note["lengths"] for note in rank if note.get("epoch") == epoch] for rank in notes)
         assert second.pop() == first[-1]
         seen = sorted(length for batch in first + second for length in batch)
-        assert seen == sorted(round(entry["duration"] * 16000) for entry in entries)
+        assert seen == sorted(int(entry["duration"] * 16000) for entry in entries)
 
     end = notes[0][-1]
     assert end == notes[1][-1]

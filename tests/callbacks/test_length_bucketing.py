@@ -59,7 +59,7 @@ def flat_gradient(model):
 
 
 def lengths_in(manifest):
-    return sorted(round(entry["duration"] * 16000) for entry in read_entries(manifest))
+    return sorted(int(entry["duration"] * 16000) for entry in read_entries(manifest))
 
 
 def fit(manifest, callbacks, world_size=1, *, loader=None, model=None, checkpoint=None, prepare=None, **options):

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--manifest", type=Path, help="speech with text; a tenth is held out (default: synthetic digits)"
     )
     parser.add_argument("--seeds", type=positive, default=3, help="runs for each way (default: 3)")
-    parser.add_argument("--epochs", type=positive, default=4, help="epochs in a run (default: 4)")
+    parser.add_argument("--epochs", type=positive, default=3, help="epochs in a run (default: 3)")
     parser.add_argument("--batch-size", type=positive, default=8, help="(default: 8)")
     parser.add_argument(
         "--max-duration",
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=16.7,
         help="leave out longer utterances, as NeMo's recipes do (default: 16.7)",
     )
+    parser.add_argument("--without-longest", action="store_true", help="leave out the slow way, padding to the longest")
     parser.add_argument("--planned", type=positive, default=10_000_000, help="utterances to plan (default: 10 million)")
     parser.add_argument("--device", help="cpu or cuda[:N] (default: cuda if there is one)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
@@ -49,7 +50,8 @@ def run(args: argparse.Namespace) -> None:
 
     timing.keep_allocator_warm()
     options = {name: getattr(args, name) for name in ("seeds", "epochs", "batch_size", "max_duration")}
-    runs = batching.measure(args.manifest, device=device, **options)
+    ways = [*([] if args.without_longest else [batching.TO_LONGEST]), batching.DEFAULT, batching.BUCKETED]
+    runs = batching.measure(args.manifest, ways=ways, device=device, **options)
     print(batching.describe(runs))
     if args.json:
         report.write_json(args.json, {"padding": paddings, "planning": planning, "training": runs}, device)

@@ -1,0 +1,37 @@
+"""The commands run and their counts are right. Speed is not asserted."""
+
+import json
+
+import pytest
+
+from nemo_ext.cli.main import main
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def test_bench_batching_trains_three_ways_that_pad_less_and_less(corpus, tmp_path, capsys):
+    options = ["--seeds=1", "--epochs=1", "--batch-size=4", "--planned=1000", "--device=cpu"]
+    assert main(["bench", "batching", f"--manifest={corpus}", f"--json={tmp_path / 'out.json'}", *options]) == 0
+    (longest,), (default,), (bucketed,) = json.loads((tmp_path / "out.json").read_text())["results"][
+        "training"
+    ].values()
+    assert longest["padding"] > default["padding"] > bucketed["padding"] > 0
+    # The same batches, and a model that ignores padding.
+    assert longest["held_out_loss"] == pytest.approx(default["held_out_loss"], rel=0.05)
+    assert "Held-out loss" in capsys.readouterr().out
+
+
+def test_bench_prefetch_times_each_case_in_each_round(corpus, tmp_path):
+    options = ["--rounds=1", "--batches=1", "--device=cpu", f"--json={tmp_path / 'out.json'}"]
+    assert main(["bench", "prefetch", f"--manifest={corpus}", *options]) == 0
+    timings = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert len(timings) == 5 and "NeMo" in timings[-1]["case"]
+    assert all(timing[way][0] > 0 for timing in timings for way in ("step", "baseline", "prefetched"))
+
+
+@pytest.mark.parametrize("command", ["batching", "prefetch"])
+@pytest.mark.parametrize("option", ["--device=cuda:99", "--manifest=missing.json"])
+def test_bad_input_is_named_before_any_measuring(command, option, capsys):
+    assert main(["bench", command, option]) == 2
+    output = capsys.readouterr()
+    assert option.partition("=")[2] in output.err and not output.out
