@@ -118,3 +118,9 @@ def test_a_killed_run_resumes_sees_each_utterance_once_and_reports_exact_metrics
     model.load_state_dict(checkpoint["state_dict"])
     (one_rank,) = trainer.validate(model, verbose=False)
     assert (end["val_wer"], end["val_loss"]) == (one_rank["val_wer"], pytest.approx(one_rank["val_loss"], rel=1e-4))
+
+
+def test_the_recipe_also_serves_as_nemo_ext_callbacks(monkeypatch):
+    monkeypatch.setenv("NEMO_EXT_CALLBACKS", str(ROOT / "conf" / "asr" / "everything.yaml"))
+    names = {type(callback).__name__ for callback in make_trainer().callbacks}
+    assert names >= {"FastFrontEnd", "LengthBucketing", "ExactEvaluation", "Prefetch"}

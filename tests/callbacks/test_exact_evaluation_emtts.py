@@ -9,7 +9,7 @@ import pytest
 from nemo_ext import ExactEvaluation, OffloadedEasyMagpieTTSModel, Prefetch
 from nemo_ext.errors import InputError
 from tests.support import tiny_emtts
-from tests.support.emtts_sets import emtts_data, with_phonemes, write_emtts_manifest
+from tests.support.emtts_sets import emtts_data, emtts_shar_data, with_phonemes, write_emtts_manifest, write_emtts_shar
 from tests.support.evaluation_sets import read_entries
 from tests.support.ranks import launched_once
 from tests.support.tiny_asr import make_trainer
@@ -22,7 +22,9 @@ LANGUAGES = ["en"] * 8 + ["de"] * 8 + ["zh"]
 
 @pytest.fixture(scope="module")
 def manifest(tmp_path_factory):
-    return write_emtts_manifest(tmp_path_factory.mktemp("emtts"), LANGUAGES)
+    manifest = write_emtts_manifest(tmp_path_factory.mktemp("emtts"), LANGUAGES)
+    write_emtts_shar(manifest)
+    return manifest
 
 
 def validate(trainer, loader=None, kind=tiny_emtts.Stock, **options):
@@ -45,6 +47,7 @@ def run_all(world_size, manifest):
         "scores": validate(trainer(use_distributed_sampler=False), validation_ds=emtts_data(manifest, 8), **scoring),
         "stock model": validate(trainer(Prefetch()), **losses),
         "subclass": validate(trainer(), kind=OffloadedEasyMagpieTTSModel, **losses),
+        "shar": validate(trainer(), validation_ds=emtts_shar_data(manifest, 3)),
         "prebatched": validate(trainer(), prebatched()),
         "prebatched, unsharded": validate(trainer(use_distributed_sampler=False), prebatched()),
     }
@@ -66,6 +69,12 @@ def test_losses_equal_those_of_the_whole_set_as_one_batch(results, whole_set, wo
     assert {"val_loss", "val/codebook_loss", "val/phoneme_loss"} <= whole_set.keys()
     for rank in results(world_size):
         assert rank[name] == pytest.approx(whole_set, rel=1e-5)
+
+
+def test_losses_on_an_endless_shar_stream_equal_those_of_one_pass_as_one_batch(results, manifest):
+    expected = validate(make_trainer(), validation_ds=emtts_shar_data(manifest, len(LANGUAGES), force_finite=True))
+    for world_size in (1, 2, 3):
+        assert results(world_size)[-1]["shar"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["prebatched", "prebatched, unsharded"])

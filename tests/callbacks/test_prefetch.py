@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -157,6 +158,19 @@ def test_another_kind_of_iterable_is_left_alone_with_a_message():
     with nemo_messages() as messages:
         assert first_values([Prefetch()], Batches()) == [1]
     assert any("Batches alone" in message for message in messages)
+
+
+def test_the_copy_is_left_to_lightning_for_a_model_that_prepares_batches_on_the_cpu():
+    class Preparing(BoringModel):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+    def device_of_batches(model):
+        trainer = make_trainer(1, strategy=SingleDeviceStrategy("meta"))
+        trainer.strategy.connect(model)
+        return next(iter(Prefetch().wrap_loader(trainer, model.val_dataloader()))).device.type
+
+    assert (device_of_batches(BoringModel()), device_of_batches(Preparing())) == ("meta", "cpu")
 
 
 @pytest.mark.parametrize("depth", [0, 1.5, "2", True])

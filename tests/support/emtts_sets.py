@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import torch
+from lhotse import CutSet, MonoCut, SupervisionSegment
+from lhotse.testing.dummies import dummy_recording
 from tokenizers import Tokenizer, models
 
 from nemo_ext.tts.toy.models import CODEBOOK_SIZE, CODEBOOKS, SAMPLES_PER_FRAME
-from tests.support.evaluation_sets import write_entries
+from tests.support.evaluation_sets import read_entries, write_entries
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
@@ -34,6 +36,27 @@ def write_emtts_manifest(folder: Path, languages) -> Path:
             }
         )
     return write_entries(folder / "codes.json", entries)
+
+
+def write_emtts_shar(manifest: Path):
+    """The manifest's utterances as lhotse Shar, beside it."""
+    cuts = []
+    for index, entry in enumerate(read_entries(manifest)):
+        name, speaker = str(index), f"| Language:{entry['language']} Dataset:codes Speaker:one |"
+        spoken = SupervisionSegment(name, name, 0, entry["duration"], text=entry["text"], speaker=speaker)
+        cut = MonoCut(name, 0, entry["duration"], 0, [spoken], recording=dummy_recording(index, entry["duration"]))
+        for kind in ("target", "context"):
+            cut = cut.attach_tensor(f"{kind}_codes", torch.load(entry[f"{kind}_audio_codes_path"]).numpy())
+        cuts.append(cut)
+    (manifest.parent / "shar").mkdir()
+    fields = {"target_codes": "numpy", "context_codes": "numpy"}
+    CutSet.from_cuts(cuts).to_shar(manifest.parent / "shar", fields, shard_size=5, warn_unused_fields=False)
+
+
+def emtts_shar_data(manifest: Path, batch_size, **options):
+    """A `*_ds` section for what `write_emtts_shar` wrote."""
+    dataset = {"shar_path": str(manifest.parent / "shar"), "batch_size": batch_size, **options}
+    return {"use_lhotse": True, "volume_norm": False, "dataset": dataset}
 
 
 def emtts_data(manifest: Path, batch_size):
