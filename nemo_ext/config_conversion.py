@@ -7,26 +7,12 @@ from typing import Any
 
 from nemo_ext.collection import PREFIX
 from nemo_ext.errors import InputError
+from nemo_ext.targets import FUSED_PREPROCESSOR, STOCK_TARGETS, fast_target
 from nemo_ext.tts import conversion as emtts
 
-FUSED_PREPROCESSOR, FAST_SPEC_AUGMENT = PREFIX + "FusedMelPreprocessor", PREFIX + "FastSpecAugment"
-
-_STOCK = {
-    FUSED_PREPROCESSOR: "nemo.collections.asr.modules.AudioToMelSpectrogramPreprocessor",
-    FAST_SPEC_AUGMENT: "nemo.collections.asr.modules.SpectrogramAugmentation",
-}
-_FAST = {
-    spelling: ours
-    for ours, stock in _STOCK.items()
-    for spelling in (stock, stock.replace(".modules.", ".modules.audio_preprocessing."))
-}
 _ONLY_FOR_SPEED = ("backend", "inplace")
 # Our augmentation options, each with the value at which it does nothing.
 _OFF = {"sampling": "stock", "max_masked_share": None, "time_mask_rate": None, "probability": 1, "time_warp": 0}
-
-
-def fast_target(target: str) -> str:
-    return _FAST.get(target, target)
 
 
 def to_fast(config: dict[str, Any]) -> dict[str, Any]:
@@ -43,13 +29,13 @@ def to_stock(config: dict[str, Any], *, strict: bool = True) -> dict[str, Any]:
     emtts.to_stock(config)
     refused = []
     for path, node, key in _modules(config):
-        if node[key] in _STOCK:
+        if node[key] in STOCK_TARGETS:
             options = node if key == "_target_" else node.get("params", {})
             translate = _translate_preprocessor if node[key] == FUSED_PREPROCESSOR else _translate_spec_augment
             refused += [f"{path}{name}={options.pop(name)!r}" for name in translate(options)]
             for name in _ONLY_FOR_SPEED:
                 options.pop(name, None)
-            node[key] = _STOCK[node[key]]
+            node[key] = STOCK_TARGETS[node[key]]
         elif node[key].startswith(PREFIX):
             refused.append(f"{path}{key}={node[key]}")
     if refused and strict:

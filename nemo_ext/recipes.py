@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_ext.checkpoints import read_config
+from nemo_ext.archives import read_config
 from nemo_ext.config_files import read_yaml
 from nemo_ext.errors import InputError
 

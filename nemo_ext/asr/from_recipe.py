@@ -9,9 +9,9 @@ from omegaconf import DictConfig
 from nemo_ext.asr.preprocessor import FusedMelPreprocessor
 from nemo_ext.asr.spec_augment import FastSpecAugment
 from nemo_ext.collection import PREFIX
-from nemo_ext.config_conversion import fast_target
 from nemo_ext.errors import InputError
 from nemo_ext.recipes import section
+from nemo_ext.targets import fast_target
 
 
 def preprocessor_of(recipe: DictConfig, origin: str | Path, **changes: Any) -> FusedMelPreprocessor:

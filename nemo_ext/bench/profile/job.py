@@ -9,9 +9,9 @@ from nemo.collections.asr import models
 from nemo.core.classes import ModelPT
 from omegaconf import DictConfig, OmegaConf
 
+from nemo_ext.archives import read_config
 from nemo_ext.asr.audio import with_readable_audio
 from nemo_ext.asr.from_recipe import preprocessor_of, spec_augment_of
-from nemo_ext.checkpoints import read_config
 from nemo_ext.config_conversion import to_stock
 from nemo_ext.data.manifest import Utterance, write_manifest
 from nemo_ext.errors import InputError

@@ -8,7 +8,7 @@ from nemo_ext.bench.profile.measure import BUCKETING, FRONT_END, PREFETCH, STOCK
 from nemo_ext.bench.profile.step_clock import PHASES
 from nemo_ext.bench.report import table
 from nemo_ext.collection import PREFIX
-from nemo_ext.config_conversion import FAST_SPEC_AUGMENT, FUSED_PREPROCESSOR
+from nemo_ext.targets import FAST_SPEC_AUGMENT, FUSED_PREPROCESSOR
 
 _RAW_BOUND = 2e-3
 _WORTHWHILE = 0.01
