@@ -3,7 +3,6 @@ import os
 import pytest
 import torch
 
-from nemo_ext.data.synthetic_speech import write_corpus
 from tests.support.targets import TARGETS
 
 if not torch.cuda.is_available():
@@ -24,6 +23,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """The manifest of 24 strings of spoken digits at 16 kHz."""
+    from nemo_ext.data.synthetic_speech import write_corpus
+
     return write_corpus(tmp_path_factory.mktemp("corpus") / "digits.json", 24)
 
 

@@ -1,24 +1,12 @@
-import onnxruntime
 import pytest
-import torch
 
-from tests.support.parity import assert_within, fused, stock_with_bounds
+from tests.support.parity import assert_within, exported, fused, stock_with_bounds
 from tests.support.recipes import ASR, PREPROCESSORS
 from tests.support.signals import speech
 
 RECIPES = {name: PREPROCESSORS[name] for name in ("conformer-ctc", "citrinet", "sortformer", "aligner")} | {
     "others": ASR | {"normalize": "all_features", "exact_pad": True, "window_size": 0.0201}
 }
-
-
-def exported(module, path):
-    module.export(str(path))
-    if path.suffix == ".ts":
-        return torch.jit.load(path)
-    session = onnxruntime.InferenceSession(path)
-    return lambda audio, lengths: [
-        torch.from_numpy(each) for each in session.run(None, {"input_signal": audio.numpy(), "length": lengths.numpy()})
-    ]
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".ts"])

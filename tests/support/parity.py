@@ -28,6 +28,18 @@ def featurize(module, audio, lengths):
     return features.cpu(), frames.cpu()
 
 
+def exported(module, path):
+    module.export(str(path))
+    if path.suffix == ".ts":
+        return torch.jit.load(path)
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    return lambda audio, lengths: [
+        torch.from_numpy(each) for each in session.run(None, {"input_signal": audio.numpy(), "length": lengths.numpy()})
+    ]
+
+
 def stock_with_bounds(recipe, audio, lengths):
     """Stock's features and lengths, and the error allowed in each cell: none in the padding."""
     features, frames = featurize(stock(recipe), audio, lengths)
