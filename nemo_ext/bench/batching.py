@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import statistics
 import sys
 import tempfile
@@ -19,10 +20,16 @@ from nemo_ext.bench.device import now
 from nemo_ext.bench.report import table
 from nemo_ext.bench.timing import Spread
 from nemo_ext.callbacks.length_bucketing import LengthBucketing
+from nemo_ext.data.batch_plan import BatchPlan
 from nemo_ext.data.manifest import write_manifest
 from nemo_ext.errors import InputError
 
-TO_LONGEST, DEFAULT, BUCKETED = "Padded to the longest", "NeMo's default", "LengthBucketing"
+LABELS = {
+    "longest": "Padded to the longest",
+    "default": "NeMo's default",
+    "size": "LengthBucketing, batch size",
+    "duration": "LengthBucketing, batch_duration",
+}
 _HELD_OUT_EVERY = 10
 
 
@@ -60,10 +67,17 @@ def measure(
         recipe.model.train_ds.batch_size = batch_size
         recipe.model.validation_ds.batch_size = 1  # Where stock's mean is exact.
         longest = round(max(each.duration for each in train) * recipe.model.sample_rate)
+        batch_duration = _duration_with_equal_steps([each.duration for each in train], batch_size)
+        bucketing: dict[str, dict[str, Any]] = {"size": {}, "duration": {"batch_duration": batch_duration}}
         runs: dict[str, list[Run]] = {way: [] for way in ways}
         for seed, way in itertools.product(range(seeds), ways):
-            run = _train(recipe, way, seed=seed, epochs=epochs, longest=longest, device=device)
-            print(f"Seed {seed}, {way}: {sum(run.epoch_seconds):.0f} s, loss {run.held_out_loss:.2f}", file=sys.stderr)
+            callbacks = [LengthBucketing(**bucketing[way])] if way in bucketing else []
+            pad_to = longest if way == "longest" else None
+            run = _train(recipe, callbacks, pad_to, seed=seed, epochs=epochs, device=device)
+            print(
+                f"Seed {seed}, {LABELS[way]}: {sum(run.epoch_seconds):.0f} s, loss {run.held_out_loss:.2f}",
+                file=sys.stderr,
+            )
             runs[way].append(run)
         return runs
 
@@ -74,9 +88,9 @@ def describe(runs: Mapping[str, Sequence[Run]]) -> str:
 
     rows = [
         [
-            way,
+            LABELS[way],
             Spread.of(seconds(way)).format(" s"),
-            Spread.of_ratio(seconds(way), seconds(DEFAULT)).format(),
+            Spread.of_ratio(seconds(way), seconds("default")).format(),
             f"{statistics.fmean(run.padding for run in its_runs):.1%}",
             f"{statistics.fmean(run.held_out_loss for run in its_runs):.2f} "
             f"({', '.join(f'{run.held_out_loss:.2f}' for run in its_runs)})",
@@ -87,7 +101,17 @@ def describe(runs: Mapping[str, Sequence[Run]]) -> str:
     return table(header, rows)
 
 
-def _train(recipe: Any, way: str, *, seed: int, epochs: int, longest: int, device: torch.device) -> Run:
+def _duration_with_equal_steps(durations: Sequence[float], batch_size: int) -> float:
+    """A `batch_duration` that takes no more optimizer steps than `batch_size` does, and hardly fewer."""
+    seconds = batch_size * statistics.fmean(durations)
+    while len(BatchPlan(durations, batch_duration=seconds)) > math.ceil(len(durations) / batch_size):
+        seconds *= 1.01
+    return seconds
+
+
+def _train(
+    recipe: Any, callbacks: Sequence[pl.Callback], pad_to: int | None, *, seed: int, epochs: int, device: torch.device
+) -> Run:
     pl.seed_everything(seed, verbose=False)
     meter = _Meter(device)
     trainer = pl.Trainer(
@@ -95,7 +119,7 @@ def _train(recipe: Any, way: str, *, seed: int, epochs: int, longest: int, devic
         devices=[device.index or 0] if device.type == "cuda" else 1,
         max_epochs=epochs,
         gradient_clip_val=recipe.trainer.gradient_clip_val,
-        callbacks=[meter, LengthBucketing()] if way == BUCKETED else [meter],
+        callbacks=[meter, *callbacks],
         check_val_every_n_epoch=epochs + 1,
         num_sanity_val_steps=0,
         logger=False,
@@ -104,9 +128,9 @@ def _train(recipe: Any, way: str, *, seed: int, epochs: int, longest: int, devic
         enable_model_summary=False,
     )
     model = EncDecCTCModel(recipe.model.copy(), trainer)
-    if way == TO_LONGEST:
+    if pad_to is not None:
         loader = model.train_dataloader()
-        loader.collate_fn = functools.partial(_padded_to, longest, loader.collate_fn)
+        loader.collate_fn = functools.partial(_padded_to, pad_to, loader.collate_fn)
     trainer.fit(model)
     (metrics,) = trainer.validate(model, verbose=False)
     return Run(meter.epoch_seconds, 1 - float(meter.real_samples) / meter.samples, metrics["val_loss"])

@@ -9,13 +9,12 @@ from nemo_ext.cli.main import main
 pytestmark = pytest.mark.timeout(300)
 
 
-def test_bench_batching_trains_three_ways_that_pad_less_and_less(corpus, tmp_path, capsys):
+def test_bench_batching_trains_each_way_and_counts_its_padding(corpus, tmp_path, capsys):
     options = ["--seeds=1", "--epochs=1", "--batch-size=4", "--planned=1000", "--device=cpu"]
     assert main(["bench", "batching", f"--manifest={corpus}", f"--json={tmp_path / 'out.json'}", *options]) == 0
-    (longest,), (default,), (bucketed,) = json.loads((tmp_path / "out.json").read_text())["results"][
-        "training"
-    ].values()
-    assert longest["padding"] > default["padding"] > bucketed["padding"] > 0
+    runs = json.loads((tmp_path / "out.json").read_text())["results"]["training"]
+    longest, default, *bucketed = (runs[way][0] for way in ("longest", "default", "size", "duration"))
+    assert longest["padding"] > default["padding"] > max(run["padding"] for run in bucketed) > 0
     # The same batches, and a model that ignores padding.
     assert longest["held_out_loss"] == pytest.approx(default["held_out_loss"], rel=0.05)
     assert "Held-out loss" in capsys.readouterr().out

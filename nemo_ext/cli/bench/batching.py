@@ -1,4 +1,4 @@
-"""Train a small Conformer with three ways of batching, and report epoch time, padding and held-out loss.
+"""Train a small Conformer with each way of batching, and report epoch time, padding and held-out loss.
 
 Also reports padding on synthetic durations, and the cost of planning a large epoch.
 """
@@ -8,6 +8,8 @@ from pathlib import Path
 
 from nemo_ext.cli._shared import import_nemo_quietly, positive
 from nemo_ext.files import check_output
+
+_WAYS = ("longest", "size", "duration")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=16.7,
         help="leave out longer utterances, as NeMo's recipes do (default: 16.7)",
     )
-    parser.add_argument("--without-longest", action="store_true", help="leave out the slow way, padding to the longest")
+    parser.add_argument(
+        "--ways",
+        nargs="+",
+        choices=_WAYS,
+        default=_WAYS,
+        help="to set against NeMo's default: padding to the longest, or bucketing by size or duration (default: all)",
+    )
     parser.add_argument("--planned", type=positive, default=10_000_000, help="utterances to plan (default: 10 million)")
     parser.add_argument("--device", help="cpu or cuda[:N] (default: cuda if there is one)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
@@ -50,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 
     timing.keep_allocator_warm()
     options = {name: getattr(args, name) for name in ("seeds", "epochs", "batch_size", "max_duration")}
-    ways = [*([] if args.without_longest else [batching.TO_LONGEST]), batching.DEFAULT, batching.BUCKETED]
+    ways = [*dict.fromkeys(args.ways), "default"]
     runs = batching.measure(args.manifest, ways=ways, device=device, **options)
     print(batching.describe(runs))
     if args.json:
