@@ -1,11 +1,13 @@
 #!/usr/bin/env python3
 """Compare with stock NeMo on your own recordings, under every setting found in NeMo's example recipes.
 
-Prints the worst error as a share of its bound (docs/front-end.md), and exits with status 1 if any is above 1.
+The last three columns are worst differences as a share of the bound (docs/parity.md). Exits with status 1 if any
+cell is further from stock than its bound.
 """
 
 import argparse
 import functools
+import math
 import sys
 import tempfile
 from collections.abc import Callable
@@ -28,10 +30,29 @@ def front_end(recipe: dict[str, Any], args: argparse.Namespace, folder: str) -> 
     return functools.partial(featurize, fused(Target(args.backend, args.device), recipe))
 
 
+def float64_features(recipe: dict[str, Any], audio: Any, lengths: Any, padded_like: Any) -> Any:
+    from tests.support.parity import stock
+    from tests.support.signals import float64_log_mel
+
+    settings, truth = stock(recipe).featurizer, padded_like.clone()
+    clamps, guard = settings.log_zero_guard_type == "clamp", settings.log_zero_guard_value
+    for row, length in enumerate(lengths):
+        sizes = (settings.window, settings.fb, settings.n_fft, settings.hop_length)
+        values = float64_log_mel(
+            audio[row, :length], *sizes, settings.preemph or 0, settings.mag_power, 0 if clamps else guard
+        )
+        values = values.clamp(min=math.log(guard))
+        if settings.normalize == "per_feature":
+            values = (values - values.mean(1, keepdim=True)) / (values.std(1, keepdim=True) + 1e-5)
+        truth[row, :, : values.shape[1]] = values
+    return truth
+
+
 def compare(args: argparse.Namespace, folder: str) -> bool:
     utterances = sorted(read_manifest(args.manifest), key=lambda utterance: utterance.duration)
     import_nemo_quietly()
     import numpy as np
+    import torch
 
     from nemo_ext.asr.audio import load_audio
     from nemo_ext.bench.report import hardware, table
@@ -45,19 +66,36 @@ def compare(args: argparse.Namespace, folder: str) -> bool:
         rows = [load_audio(utterance, rate) for utterance in utterances]
         return [padded(rows[start : start + 8]) for start in range(0, len(rows), 8)]
 
-    lines, worst_of_all = [], 0.0
+    lines, cells_over = [], 0
     for name, recipe in PREPROCESSORS.items():
-        ours, shares, errors = front_end(recipe, args, folder), [], []
+        ours, columns = front_end(recipe, args, folder), []
         for batch in batches(recipe["sample_rate"]):
             (features, frames), (expected, expected_frames, bounds) = ours(*batch), stock_with_bounds(recipe, *batch)
-            assert features.shape == expected.shape and frames.tolist() == expected_frames.tolist()
-            error = (features - expected).abs()
-            shares.append(float((error / bounds).where(error != 0, 0).nan_to_num(np.inf).max()))
-            errors.append(error[bounds > 0].numpy())
-        cells, worst_of_all = np.concatenate(errors), max(worst_of_all, *shares)
-        lines.append((name, f"{max(shares):.2f}", f"{cells.max():.1e}", f"{np.quantile(cells, 0.999):.1e}"))
+            is_valid = bounds > 0
+            assert frames.equal(expected_frames) and features[~is_valid].equal(expected[~is_valid])
+            columns.append(
+                torch.stack([features, expected, float64_features(recipe, *batch, expected), bounds])[:, is_valid]
+            )
+        features, expected, truth, bounds = torch.cat(columns, dim=1)
+        errors = (features - expected).abs().nan_to_num(torch.inf)
+        worst = [(errors / bounds).max(), *(((side - truth).abs() / bounds).max() for side in (expected, features))]
+        over = int((errors > bounds).sum())
+        cells_over += over
+        lines.append(
+            (
+                name,
+                f"{over} of {len(errors):,}",
+                f"{np.quantile(errors, 0.999):.1e}",
+                *(f"{share:.2f}" for share in worst),
+            )
+        )
     print(f"{hardware(args.device)}\n{len(utterances)} utterances, backend {args.backend}\n")
-    print(table(("Preprocessor", "Worst error / bound", "Worst error", "p99.9"), lines))
+    print(
+        table(
+            ("Preprocessor", "Cells over the bound", "p99.9", "Ours - stock", "Stock - float64", "Ours - float64"),
+            lines,
+        )
+    )
 
     if args.backend != "onnx":
         for seed, batch in enumerate(batches(16000)):
@@ -67,7 +105,7 @@ def compare(args: argparse.Namespace, folder: str) -> bool:
                     options = recipe | {"use_vectorized_spec_augment": is_default}
                     assert_same_masks(Target(args.backend, args.device), options, features, frames, seed=seed)
         print(f"\nAll {len(SPEC_AUGMENTS)} SpecAugment settings mask stock's cells, in both modes.")
-    return worst_of_all <= 1
+    return cells_over == 0
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(kernel: Any, programs: int, outputs: tuple[Tensor, ...], *inputs: Any, **constants: Any) -> None:
     """Run on the outputs' device and its current stream. The grid is flat: its other axes end at 65,535."""
-    constants["enable_fp_fusion"] = True  # Triton's default differs between releases
+    constants.setdefault("enable_fp_fusion", True)  # Triton's default differs between releases
     for record in _records:
         record.append(Launch(kernel, programs, outputs, inputs, constants))
     device = outputs[0].device

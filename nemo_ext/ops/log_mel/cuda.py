@@ -47,8 +47,7 @@ def _frame(
     length = tl.minimum(tl.maximum(tl.load(lengths + row), 0), samples)
     tl.store(frame_lengths + row, tl.maximum(length + 2 * pad - N_FFT, 0) // HOP, start == 0)
 
-    # A circular shift leaves magnitudes alone, so the window moves to the frame's start and its zeros to the end.
-    first = start + (N_FFT - TAPS) // 2 - pad
+    first = start - pad
     sample, end = first + tl.arange(0, BLOCK), length - dropped_tail
     is_audio, has_previous = (sample >= 0) & (sample < end), (sample >= 1) & (sample < end)
     position = row * samples + sample
@@ -64,7 +63,9 @@ def _frame(
     latest_frame, earliest_tap = start // HOP + offset // HOP, offset % HOP
     for back in range((N_FFT + HOP - 1) // HOP):
         frame, tap = latest_frame - back, earliest_tap + back * HOP
-        weighted = tl.where(tap < TAPS, signal * tl.load(window + tap, tap < TAPS, 0), 0)
+        weight = tap - (N_FFT - TAPS) // 2
+        is_inside = (weight >= 0) & (weight < TAPS)
+        weighted = tl.where(is_inside, signal * tl.load(window + weight, is_inside, 0), 0)
         tl.store(
             framed + (row * frames + frame) * N_FFT + tap, weighted, (frame >= 0) & (frame < frames) & (tap < N_FFT)
         )
@@ -154,6 +155,7 @@ def frame_audio(
         DITHERS=options.dither > 0,
         BLOCK=_SAMPLES,
         num_warps=8,
+        enable_fp_fusion=False,  # cuFFT then gets the very bits that stock gives it, and rounds them alike
     )
     return framed, frame_lengths
 

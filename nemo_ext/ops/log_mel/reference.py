@@ -78,11 +78,10 @@ def spectrogram(
 
 def _power_without_complex_numbers(signal: Tensor, window: Tensor, options: LogMelOptions) -> Tensor:
     """The DFT as a strided convolution, which every ONNX runtime has."""
-    n_fft, taps = options.n_fft, int(window.shape[0])
-    bins, margin = n_fft // 2 + 1, (n_fft - taps) // 2
-    turns = torch.arange(bins, device=signal.device).outer(torch.arange(taps, device=signal.device)) % n_fft
+    n_fft, bins, spare = options.n_fft, options.n_fft // 2 + 1, options.n_fft - window.shape[0]
+    turns = torch.arange(bins, device=signal.device).outer(torch.arange(n_fft, device=signal.device)) % n_fft
     angles = turns.double() * (2 * math.pi / n_fft)
-    basis = (torch.cat([angles.cos(), angles.sin()]) * window).float().unsqueeze(1)
-    signal = functional.pad(signal, (-margin, taps + margin - n_fft))
-    real, imaginary = functional.conv1d(signal.unsqueeze(1), basis, stride=options.hop).split(bins, dim=1)
+    basis = torch.cat([angles.cos(), angles.sin()]) * functional.pad(window, (spare // 2, spare - spare // 2))
+    parts = functional.conv1d(signal.unsqueeze(1), basis.float().view(2 * bins, 1, n_fft), stride=options.hop)
+    real, imaginary = parts.split(bins, dim=1)
     return real * real + imaginary * imaginary
