@@ -18,6 +18,20 @@ from nemo_ext.ops.python_rng import generator_or_global
 class FusedFilterbankFeatures(NormalizingModule, FilterbankFeatures):
     """Stock's featurizer, with its attributes and its two buffers, running on the fused op."""
 
+    window: Tensor
+    fb: Tensor
+    sample_rate: int
+    n_fft: int
+    hop_length: int
+    stft_pad_amount: int | None
+    preemph: float | None
+    dither: float
+    mag_power: float
+    log_zero_guard_value: float | str
+    frame_splicing: int
+    pad_value: float
+    pad_to: int | str
+
     def __init__(self, stock: FilterbankFeatures, backend: str, rng: random.Random | None) -> None:
         """Take over what `stock` has worked out or loaded."""
         torch.nn.Module.__init__(self)
@@ -53,14 +67,12 @@ class FusedFilterbankFeatures(NormalizingModule, FilterbankFeatures):
 
     def _options(self) -> LogMelOptions:
         """Read on every call: `transcribe` and streaming change `dither` and `pad_to` as they go."""
-        is_centred, pads_to_max = self.stft_pad_amount is None, self.pad_to == "max"
-        pad = self.n_fft // 2 if is_centred else self.stft_pad_amount
-        guard = self.log_zero_guard_value
+        exact_pad, guard, pads_to_max = self.stft_pad_amount, self.log_zero_guard_value, self.pad_to == "max"
         return LogMelOptions(
             n_fft=self.n_fft,
             hop=self.hop_length,
-            pad=pad,
-            dropped_tail=0 if is_centred or self.preemph is None else pad,
+            pad=self.n_fft // 2 if exact_pad is None else exact_pad,
+            dropped_tail=0 if self.preemph is None else exact_pad or 0,
             preemph=float(self.preemph or 0),
             dither=float(self.dither or 0) if self.training else 0.0,
             power=float(self.mag_power),
@@ -70,7 +82,7 @@ class FusedFilterbankFeatures(NormalizingModule, FilterbankFeatures):
             splicing=max(self.frame_splicing, 1),
             normalize=self.normalize_kind,
             pad_value=float(self.pad_value),
-            pad_to=1 if pads_to_max else max(self.pad_to, 1),
+            pad_to=1 if pads_to_max else max(int(self.pad_to), 1),
             min_frames=self.max_length if pads_to_max else 0,
         )
 

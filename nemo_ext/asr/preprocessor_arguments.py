@@ -4,7 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from nemo_ext.errors import InputError
+from nemo_ext.errors import InputError, quote_hint
 
 TAPERED_WINDOWS = ("hann", "hamming", "blackman", "bartlett")
 RECTANGULAR_WINDOWS = ("none", "None", "null", "ones", None)
@@ -68,4 +68,4 @@ def _is_number(value: Any) -> bool:
 
 def _require(holds: bool, name: str, given: dict[str, Any], expected: str) -> None:
     if not holds:
-        raise InputError(f"{name}={given[name]!r} is not valid; use {expected}.")
+        raise InputError(f"{name}={given[name]!r} is not valid; use {expected}{quote_hint(given[name])}.")

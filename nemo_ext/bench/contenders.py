@@ -117,7 +117,11 @@ class AgainstReference(AgainstStock):
         def baseline(audio: Tensor, lengths: Tensor) -> Any:
             return reference.log_mel(audio, lengths, window, filters, None, None, options, torch.float32)
 
-        return Pair(baseline, lambda *batch: log_mel(*batch, window, filters, options, backend=self.backend), baseline)
+        return Pair(
+            baseline,
+            lambda audio, lengths: log_mel(audio, lengths, window, filters, options, backend=self.backend),
+            baseline,
+        )
 
     def normalizer(self) -> Pair:
         return Pair(

@@ -16,7 +16,10 @@ from nemo_ext.files import recipe_path
 from nemo_ext.recipes import load_recipe, section
 
 # The demo's model, and the sizes of NeMo's Conformer-CTC Small.
-ENCODERS = ({}, {"n_layers": 16, "d_model": 176, "subsampling_conv_channels": -1, "conv_kernel_size": 31})
+ENCODERS: tuple[dict[str, int], ...] = (
+    {},
+    {"n_layers": 16, "d_model": 176, "subsampling_conv_channels": -1, "conv_kernel_size": 31},
+)
 
 
 def compare_training_step(encoder: dict[str, int], device: torch.device, *, rows: int, rounds: int) -> Comparison:

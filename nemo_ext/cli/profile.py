@@ -6,10 +6,12 @@ Ends with the overrides to paste. It uses one device and writes no checkpoint.
 
 import argparse
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from nemo_ext.callbacks.from_environment import VARIABLE
 from nemo_ext.cli._shared import add_overrides, import_nemo_quietly, positive
 from nemo_ext.errors import InputError
 
@@ -46,6 +48,7 @@ def run(args: argparse.Namespace) -> None:
     utterances = sample_of(entries, _MOST_UTTERANCES) if manifests else None
     callbacks = (section(recipe, "trainer", args.config) or {}).get("callbacks") or []
 
+    os.environ.pop(VARIABLE, None)  # it would add our callbacks to the stock run
     import_nemo_quietly()
     from nemo_ext.bench.profile.job import prepare_job
     from nemo_ext.bench.profile.measure import STOCK, measure
@@ -58,9 +61,8 @@ def run(args: argparse.Namespace) -> None:
         job = prepare_job(recipe, args.config, utterances, args.steps, Path(folder))
         profile = measure(job, steps=args.steps, rounds=args.rounds)
     steps = profile.runs[STOCK].passes[0].steps
-    print(
-        f"{type(job.model).__name__}, {job.model.num_weights / 1e6:.1f} M weights, {args.rounds} rounds of {steps} steps"
-    )
+    model = f"{type(job.model).__name__}, {job.model.num_weights / 1e6:.1f} M weights"
+    print(f"{model}, {args.rounds} rounds of {steps} steps")
     print(f"{hardware(profile.device)}\n\n{phase_table(profile)}\n")
     print(f"{parity(profile)}\n")
     if args.plot:

@@ -125,7 +125,10 @@ class _JsonEntries:
             if ran_out and len(self.buffer) > limit:
                 raise InputError(too_long) from None
             cause = getattr(error, "msg", "too deeply nested or too large").removesuffix(" at")
-            raise InputError(f"{origin}: not valid JSON ({cause}); write one JSON object a line, in UTF-8.") from None
+            opening = self.buffer[start : start + 30].partition("\n")[0]
+            raise InputError(
+                f"{origin}: not valid JSON ({cause}) in {opening!r}; write one JSON object a line."
+            ) from None
         if end - start > MAX_ENTRY_CHARACTERS:
             raise InputError(too_long)
         if _UNDECODED.search(self.buffer, start, end):

@@ -201,6 +201,7 @@ def test_pad_to_max_pads_and_never_truncates(target):
         ({"log_zero_guard_value": "small"}, "log_zero_guard_value"),
         ({"exact_pad": True, "window_stride": 0.0101}, "exact_pad needs an even"),
         ({"features": 0}, "features=0"),
+        ({"features": "80"}, "features='80'.*without quotes"),
         ({"sample_rate": "16k"}, "sample_rate='16k'"),
         ({"pad_to": "longest"}, "pad_to='longest'"),
         ({"lowfreq": 9000}, "lowfreq=9000"),

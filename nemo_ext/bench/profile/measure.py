@@ -103,7 +103,7 @@ def _train(job: Job, features: list[str], steps: int) -> StepClock:
 
 
 def _trainer(job: Job, callbacks: list[pl.Callback], steps: int) -> pl.Trainer:
-    trainer = pl.Trainer(
+    return pl.Trainer(
         **resolve_trainer_cfg(OmegaConf.create(job.trainer)),
         callbacks=callbacks,
         devices=1,
@@ -115,5 +115,3 @@ def _trainer(job: Job, callbacks: list[pl.Callback], steps: int) -> pl.Trainer:
         enable_model_summary=False,
         enable_progress_bar=False,
     )
-    trainer.callbacks[:] = callbacks  # NEMO_EXT_CALLBACKS would add ours to the stock run
-    return trainer

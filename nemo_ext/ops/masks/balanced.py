@@ -63,7 +63,7 @@ def uniform_below(limits: Tensor, count: int) -> Tensor:
 
 
 def _scale_within_cap(time: Tensor, freq: Tensor, cutout: Tensor, cap: float) -> Tensor:
-    """The largest s up to 1 with 1 - (1 - s·time)(1 - s·freq) + s·cutout ≤ cap: the share masked if nothing overlaps."""
+    """The largest s up to 1 with 1 - (1 - s·time)(1 - s·freq) + s·cutout ≤ cap: the most that can be masked."""
     linear = time + freq + cutout
     root = 2 * cap / (linear + (linear**2 - 4 * time * freq * cap).clamp(min=0).sqrt()).clamp(min=1e-12)
     return root.clamp(max=1) if cap < 1 else torch.ones_like(root)

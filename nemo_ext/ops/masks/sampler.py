@@ -24,7 +24,7 @@ _handles = itertools.count()
 
 
 class MaskSampler:
-    """Draws what `settings` describe. `strength`, from 0 to 1, scales every width and warp and may change at any time."""
+    """Draws what `settings` describe. `strength`, from 0 to 1, scales every width and warp, and may change."""
 
     def __init__(self, settings: MaskSettings, rng: random.Random | None = None, strength: float = 1.0) -> None:
         self.settings, self.rng, self.strength = settings, rng, strength

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_ext.errors import InputError
+from nemo_ext.errors import InputError, quote_hint
 
 DEFAULT_MAX_MASKED_SHARE = 0.8
 
@@ -30,7 +30,7 @@ class MaskSettings:
         for name in ("freq_masks", "time_masks", "freq_width", "rect_masks", "rect_time", "rect_freq", "time_warp"):
             _check_count(name, getattr(self, name))
         if isinstance(self.time_width, float):
-            check_share("time_width", self.time_width, "or a whole number of frames")
+            check_share("time_width", self.time_width, ", or a whole number of frames")
         else:
             _check_count("time_width", self.time_width)
         check_share("probability", self.probability)
@@ -43,7 +43,7 @@ class MaskSettings:
             if self.sampling != "balanced":
                 raise InputError("max_masked_share needs sampling='balanced'.")
         if self.time_mask_rate is not None:
-            check_share("time_mask_rate", self.time_mask_rate, "in masks a frame")
+            check_share("time_mask_rate", self.time_mask_rate, ", in masks a frame")
             if self.time_masks == 0:
                 raise InputError("time_mask_rate needs time_masks above 0, as the most masks that a row may get.")
 
@@ -56,9 +56,11 @@ class MaskSettings:
 
 def check_share(name: str, value: Any, hint: str = "") -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise InputError(f"{name}={value!r} is out of range; give a number from 0 to 1{hint and ', '}{hint}.")
+        raise InputError(f"{name}={value!r} is not valid; use a number from 0 to 1{hint}{quote_hint(value)}.")
 
 
 def _check_count(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**24:
-        raise InputError(f"{name}={value!r} is out of range; give a whole number from 0 to {2**24 - 1:,}.")
+        raise InputError(
+            f"{name}={value!r} is not valid; use a whole number from 0 to {2**24 - 1:,}{quote_hint(value)}."
+        )

@@ -62,7 +62,7 @@ def normalize_row(
     fills_padding: bool,
     pad_value: np.float32,
 ) -> None:
-    """Normalize one `[features, frames]` row, in place if `source` is `target`. Statistics are read if fixed, else set."""
+    """Normalize one `[features, frames]` row; `source` may be `target`. Statistics are read if fixed, else set."""
     origin, shift, deviation = np.float32(0), np.float32(0), np.float32(1)
     for feature in range(features):
         line, result = at(source, feature * frames), at(target, feature * frames)
