@@ -5,7 +5,7 @@ from nemo_ext.bench.contenders import triangular_filters
 from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.log_mel.options import LogMelOptions
 from nemo_ext.ops.normalize.options import PER_FEATURE
-from tests.support.signals import float64_log_mel, noise, speech
+from tests.support.signals import float64_log_mel, noise
 
 WINDOW, FILTERS = torch.hann_window(400, periodic=False), triangular_filters(40, 512, 16000)
 
@@ -43,7 +43,7 @@ def test_features_match_float64(target, n_fft, taps, hop, power):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("normalize", [0, PER_FEATURE])
 def test_narrow_output_is_the_float64_result_rounded(target, dtype, normalize):
-    audio, lengths = speech(["one"])
+    audio, lengths = 0.1 * noise(1, 8000), torch.tensor([8000])
     expected = float64_log_mel(audio[0], WINDOW, FILTERS, 512, 160)
     if normalize:
         expected = (expected - expected.mean(1, keepdim=True)) / (expected.std(1, keepdim=True) + 1e-5)

@@ -1,15 +1,17 @@
-"""Small inputs, and float64 answers for them, with nothing but torch and numpy."""
+"""Small inputs, and float64 answers for them. All but `speech` need only torch."""
 
 import functools
 
-import numpy as np
 import torch
-
-from nemo_ext.data.synthetic_speech import speak
+from torch.nn.functional import pad
 
 
 @functools.cache
 def _spoken(text, sample_rate):
+    import numpy as np
+
+    from nemo_ext.data.synthetic_speech import speak
+
     return torch.from_numpy(speak(text, np.random.default_rng(len(text)), sample_rate))
 
 
@@ -32,10 +34,7 @@ def valid_cells(lengths, frames):
 
 def float64_log_mel(samples, window, filters, n_fft, hop, preemph=0.97, power=2, guard=2**-24):
     """One unpadded row's `[mels, valid frames]`."""
-    samples = samples.double().numpy()
-    signal = np.pad(np.append(samples[:1], samples[1:] - preemph * samples[:-1]), n_fft // 2)
-    taper = np.zeros(n_fft)
-    taper[(n_fft - len(window)) // 2 :][: len(window)] = window.double().numpy()
-    frames = np.lib.stride_tricks.sliding_window_view(signal, n_fft)[::hop][: len(samples) // hop]
-    spectrum = np.abs(np.fft.rfft(frames * taper)) ** power
-    return torch.from_numpy(np.log(filters[0].double().numpy() @ spectrum.T + guard))
+    samples, margin = samples.double(), (n_fft - len(window)) // 2
+    signal = pad(torch.cat([samples[:1], samples[1:] - preemph * samples[:-1]]), (n_fft // 2, n_fft // 2))
+    frames = signal.unfold(0, n_fft, hop)[: len(samples) // hop] * pad(window, (margin, n_fft - len(window) - margin))
+    return (filters[0].double() @ torch.fft.rfft(frames).abs().T ** power + guard).log()

@@ -1,10 +1,10 @@
 """The masks that stock draws from Python's generator, in the same order, so that one `rng` gives the same boxes."""
 
+import array
 import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,5 +60,5 @@ def _drawer(rng: Any) -> Callable[[int], int]:
 def _as_boxes(corners: list[int], lengths: Tensor) -> Tensor:
     if lengths.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("A CUDA graph would replay the same cutout and legacy masks; use sampling='balanced'.")
-    boxes = torch.from_numpy(np.array(corners, np.int32)).view(len(lengths), -1, 4)
+    boxes = torch.frombuffer(array.array("i", corners), dtype=torch.int32).view(len(lengths), -1, 4)
     return boxes.to(lengths.device, non_blocking=True)
