@@ -29,6 +29,7 @@ class FusedFilterbankFeatures(NormalizingModule, FilterbankFeatures):
     mag_power: float
     log_zero_guard_value: float | str
     frame_splicing: int
+    nb_augmentation_prob: float
     pad_value: float
     pad_to: int | str
 
@@ -37,7 +38,7 @@ class FusedFilterbankFeatures(NormalizingModule, FilterbankFeatures):
         torch.nn.Module.__init__(self)
         # Stock stores a `forward` bound to itself, which breaks pickling and makes a deep copy run the original.
         skipped = {*vars(self), "forward", "normalize"}
-        vars(self).update({name: copy.copy(value) for name, value in vars(stock).items() if name not in skipped})
+        self.__dict__.update({name: copy.copy(value) for name, value in vars(stock).items() if name not in skipped})
         window = torch.ones(stock.win_length, device=stock.fb.device) if stock.window is None else stock.window
         self.register_buffer("window", window.float())
         self.register_buffer("fb", stock.fb.float())

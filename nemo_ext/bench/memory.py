@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from nemo_ext.offload import format_bytes
+
 
 def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int | None:
     """How far `work` raises memory above where it stood, its result included; None where the system will not say.
@@ -30,8 +32,8 @@ def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int | 
     return _status_bytes("VmHWM") - before
 
 
-def format_bytes(size: int | None) -> str:
-    return "not measurable here" if size is None else f"{size / 1e6:,.0f} MB"
+def format_peak(size: int | None) -> str:
+    return "not measurable here" if size is None else format_bytes(size)
 
 
 def _status_bytes(field: str) -> int:

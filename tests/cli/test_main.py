@@ -37,7 +37,7 @@ def test_every_command_answers_help_without_torch_or_nemo():
 
 
 def test_a_group_runs_its_default_command(nemo_ext):
-    assert "--device tpu is not available" in nemo_ext("bench", "--device", "tpu", status=2)
+    assert "--device is 'tpu'" in nemo_ext("bench", "--device", "tpu", status=2)
 
 
 def test_a_mistyped_option_is_not_taken_for_an_override(nemo_ext):

@@ -3,7 +3,7 @@
 import itertools
 import shlex
 
-from nemo_ext.bench.memory import format_bytes
+from nemo_ext.bench.memory import format_peak
 from nemo_ext.bench.profile.measure import BUCKETING, FRONT_END, PREFETCH, STOCK, Profile, Run
 from nemo_ext.bench.profile.step_clock import PHASES
 from nemo_ext.bench.report import table
@@ -26,7 +26,7 @@ def phase_table(profile: Profile) -> str:
         *([phase, *(milliseconds(run, phase) for run in runs)] for phase in PHASES),
         ["whole step", *(milliseconds(run, *PHASES) for run in runs)],
         ["padding", *(f"{run.padding_share:.0%}" for run in runs)],
-        ["peak extra memory", *(format_bytes(run.peak_bytes) for run in runs)],
+        ["peak extra memory", *(format_peak(run.peak_bytes) for run in runs)],
         ["gain (quartiles)", "", *(run.gain_over(profile.runs[STOCK]).format("×") for run in list(runs)[1:])],
     ]
     return table(["ms a step", *profile.runs], rows)

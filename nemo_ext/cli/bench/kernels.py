@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from nemo_ext.cli._shared import import_nemo_quietly, positive
-from nemo_ext.errors import InputError
 from nemo_ext.files import check_output
 
 PARTS = ("kernels", "compile", "scaling", "memory", "first-call", "launches", "step")
@@ -31,16 +30,12 @@ def run(args: argparse.Namespace) -> None:
 
     from nemo_ext.bench import report
     from nemo_ext.bench.contenders import contenders
+    from nemo_ext.bench.device import chosen_device
     from nemo_ext.bench.timing import keep_allocator_warm
 
     if args.json:
         check_output(args.json)
-    devices = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]
-    if args.device not in devices:
-        raise InputError(f"--device {args.device} is not available here; use {' or '.join(devices)}.")
-    device = torch.device(args.device)
-    if device.type == "cuda":
-        device = torch.device("cuda", device.index or 0)
+    device = chosen_device(args.device)
     parts = set(PARTS) - set(args.skip)
     if importlib.util.find_spec("nemo"):
         import_nemo_quietly()
@@ -95,8 +90,9 @@ def _other_figures(sides: Any, parts: set[str], args: argparse.Namespace) -> dic
     from nemo_ext.bench.contenders import ASR_RECIPE, noise_batch
     from nemo_ext.bench.first_call import first_call_seconds
     from nemo_ext.bench.kernels import tenfold_cost
-    from nemo_ext.bench.memory import format_bytes, peak_extra_bytes
+    from nemo_ext.bench.memory import format_peak, peak_extra_bytes
     from nemo_ext.bench.report import table
+    from nemo_ext.offload import format_bytes
 
     results: dict[str, Any] = {}
     if "scaling" in parts:
@@ -110,7 +106,7 @@ def _other_figures(sides: Any, parts: set[str], args: argparse.Namespace) -> dic
         )
         results["peak_extra_bytes"] = {"baseline": theirs, "ours": ours}
         print(
-            f"Peak extra memory of the front end, output included: {format_bytes(ours)} against {format_bytes(theirs)}."
+            f"Peak extra memory of the front end, output included: {format_peak(ours)} against {format_peak(theirs)}."
         )
     if "first-call" in parts:
         first = results["first_call_seconds"] = first_call_seconds(sides.device)

@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from nemo_ext.cli._shared import positive
 from nemo_ext.errors import InputError
 from nemo_ext.files import check_output
 
@@ -19,14 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_SETUPS,
         help="the codec alone, or with an ASR model and TitaNet (default: all three)",
     )
-    parser.add_argument("--rounds", type=int, default=7, help="timed rounds on a GPU (default: 7)")
+    parser.add_argument("--rounds", type=positive, default=7, help="timed rounds on a GPU (default: 7)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every model's size (default: 1)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.rounds < 1:
-        raise InputError(f"--rounds is {args.rounds}; give 1 or more.")
     if not 0 < args.scale <= 100:
         raise InputError(f"--scale is {args.scale}; give a number above 0 and at most 100.")
     if args.json:

@@ -30,7 +30,7 @@ def _demonstrate(folder: Path, seed: int) -> None:
         from nemo_ext.tts.toy import dialogues, training
         from nemo_ext.tts.toy.quiet import quietly
     except ModuleNotFoundError as error:
-        raise InputError(f"{error}; install the TTS extra: pip install 'nemo_ext[tts]'.") from error
+        raise InputError(f"{error}; run `pip install '.[tts]'` in nemo_ext's checkout.") from error
 
     tones = len(dialogues.TONES)
     print(f"The user hums one of {tones} tones and the agent must hum the next. The text never changes.", flush=True)
