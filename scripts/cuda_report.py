@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run every CUDA test and benchmark, and write a Markdown report to paste into the docs.
 
-It needs torch (with numpy), triton and pytest, and this checkout need not be installed. Where NeMo is missing, the
+It needs only torch, triton and pytest, and this checkout need not be installed. Where NeMo is missing, the
 tests that need it are left out and the baseline is our own reference path; the report says which.
 """
 
@@ -34,7 +34,11 @@ def steps(device: str, has_nemo: bool) -> list[tuple[str, list[str], int]]:
         else ["--rows", "1", "--rounds", "1", "--skip", "compile", "kernels", "scaling", "memory", "first-call", "step"]
     )
     chosen = [
-        ("Tests that need only torch", [*PYTEST, *selection, "tests/ops", "tests/offload", "tests/data"], 170),
+        (
+            "Tests that need only torch",
+            [*PYTEST, *selection, "tests/ops", "tests/offload", "tests/data/test_prefetcher.py"],
+            170,
+        ),
         ("Kernels", [*NEMO_EXT, "bench", "--device", device, *small], 170),
         ("Offload", [*NEMO_EXT, "bench", "offload"], 90),
         ("Prefetch", [*NEMO_EXT, "bench", "prefetch", "--device", device], 90),

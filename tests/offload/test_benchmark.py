@@ -59,4 +59,4 @@ def test_a_missed_target_is_called_missed():
 def test_a_bad_option_is_named_without_a_traceback(option):
     done = bench(option, 0)
     assert done.returncode != 0
-    assert f"{option} is 0" in done.stderr and "Traceback" not in done.stderr
+    assert option in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr

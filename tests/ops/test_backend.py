@@ -10,6 +10,7 @@ from nemo_ext.bench.contenders import triangular_filters
 from nemo_ext.ops import backend
 from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.log_mel.options import LogMelOptions
+from nemo_ext.ops.normalize.options import PER_FEATURE
 from tests.support.signals import noise
 
 FEATURES, LENGTHS = noise(2, 3, 50), torch.tensor([50, 50])
@@ -81,6 +82,15 @@ def test_the_check_disturbs_no_generator(kernel_target):
         )
 
     assert seeded_call() == seeded_call()
+
+
+def test_the_check_passes_when_the_job_allows_coarse_matrix_products(kernel_target):
+    torch.set_float32_matmul_precision("medium")
+    try:
+        features = front_end(kernel_target.device, kernel_target.backend, normalize=PER_FEATURE)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert features[..., :5].std(2).cpu().flatten().tolist() == pytest.approx([1] * 8, abs=1e-3)
 
 
 def test_the_choice_is_logged_once_with_its_reason(kernel_target, caplog):
