@@ -48,6 +48,7 @@ def measure(
     epochs: int,
     batch_size: int,
     max_duration: float,
+    gradient_clip: float,
     device: torch.device,
 ) -> dict[str, list[Run]]:
     """One run for each way and seed. The ways take turns, and start from the same weights for a seed."""
@@ -64,6 +65,7 @@ def measure(
             write_manifest(folder / "train.json", train),
             write_manifest(folder / "held_out.json", utterances[::_HELD_OUT_EVERY]),
         )
+        recipe.trainer.gradient_clip_val = gradient_clip
         recipe.model.train_ds.batch_size = batch_size
         recipe.model.validation_ds.batch_size = 1  # Where stock's mean is exact.
         longest = round(max(each.duration for each in train) * recipe.model.sample_rate)

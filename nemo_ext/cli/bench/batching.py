@@ -32,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_WAYS,
         help="to set against NeMo's default: padding to the longest, or bucketing by size or duration (default: all)",
     )
+    parser.add_argument(
+        "--gradient-clip", type=float, default=1.0, help="the gradient's largest norm, or 0 (default: 1)"
+    )
     parser.add_argument("--planned", type=positive, default=10_000_000, help="utterances to plan (default: 10 million)")
     parser.add_argument("--device", help="cpu or cuda[:N] (default: cuda if there is one)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
@@ -57,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     from nemo_ext.bench import batching
 
     timing.keep_allocator_warm()
-    options = {name: getattr(args, name) for name in ("seeds", "epochs", "batch_size", "max_duration")}
+    options = {name: getattr(args, name) for name in ("seeds", "epochs", "batch_size", "max_duration", "gradient_clip")}
     ways = [*dict.fromkeys(args.ways), "default"]
     runs = batching.measure(args.manifest, ways=ways, device=device, **options)
     print(batching.describe(runs))
