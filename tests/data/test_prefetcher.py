@@ -95,6 +95,7 @@ def fail_at_three(index):
 
 def die_at_three(index):
     if index == 3:
+        time.sleep(1)  # A death in the middle of an earlier hand-over would be a connection error, as in stock torch.
         os.kill(os.getpid(), signal.SIGKILL)
     return index
 
