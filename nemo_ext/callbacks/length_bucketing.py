@@ -64,7 +64,7 @@ class LengthBucketing(LoaderCallback):
             raise _refusal(f"there are {len(loaders)} training loaders, and it plans the epoch of one")
         elif loaders:
             require_ddp(trainer, "LengthBucketing")
-            if trainer.overfit_batches:
+            if trainer.overfit_batches:  # type: ignore[attr-defined]
                 raise _refusal("trainer.overfit_batches needs the same batches every epoch")
             if trainer.world_size > 1 and (reason := why_not_weighted(pl_module)):
                 raise _refusal(reason)
@@ -104,7 +104,7 @@ class LengthBucketing(LoaderCallback):
         # Lightning's counters hold the position. With a loader's state too, it would refuse the checkpoint in a run
         # without this callback.
         if self._fingerprint is not None:
-            checkpoint["loops"]["fit_loop"].pop("combined_loader", None)
+            checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._plan is None or "loops" not in checkpoint:

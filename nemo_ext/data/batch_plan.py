@@ -107,7 +107,7 @@ class BatchPlan:
         while start < count:
             # A search, because a batch by duration shrinks as the bucket takes in longer utterances.
             last = bisect.bisect_left(
-                range(count - 1), 0, lo=start, key=lambda index: index + 1 - start - self._fewest(ascending[index])
+                range(count - 1), 0, lo=start, key=lambda index: index + 1 - start - self._fewest(ascending.item(index))
             )
             longest = max(ascending[last], ascending[start] * _BUCKET_SPAN)
             start = int(np.searchsorted(ascending, longest, side="right"))

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from nemo_ext.data.transfer import Transfer
 from nemo_ext.errors import InputError
 
 _END = object()
+_THREAD_NAME = "nemo_ext-prefetch"
 
 
 def check_depth(depth: int) -> None:
@@ -74,7 +76,7 @@ class Prefetcher(LoaderWrapper):
 
     def close(self) -> None:
         """End the current pass and its thread. Dropping the iterator does the same."""
-        current = self._current and self._current()
+        current = None if self._current is None else self._current()
         if current is not None:
             current.close()
 
@@ -145,7 +147,7 @@ class _Pass(Iterator[Any]):
         self._exhausted = False
         self._reader = _Reader(source, position, owner._device)
         self._pending: deque[Future[tuple[Transfer, Any]]] = deque()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="nemo_ext-prefetch")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
         # Workers that outlive the pass carry their random state into the next one, so the number of batches that they
         # made must not depend on timing.
         drain = bool(getattr(owner.loader, "persistent_workers", False))
@@ -202,9 +204,8 @@ class _Pass(Iterator[Any]):
 def _stop(thread: ThreadPoolExecutor, reader: _Reader, pending: deque[Any], drain: bool, process: int) -> None:
     if os.getpid() != process:  # A forked worker inherits the pass but not its thread.
         return
-    try:
-        thread.shutdown(cancel_futures=not drain)
-    except RuntimeError:  # The garbage collector ran on the background thread, which cannot wait for itself.
-        return
+    # The garbage collector may call this on the background thread, which cannot wait for itself.
+    wait = not threading.current_thread().name.startswith(_THREAD_NAME)
+    thread.shutdown(wait, cancel_futures=not drain)
     pending.clear()
     reader.release()

@@ -4,7 +4,6 @@ NeMo sets lhotse up for training: tarred sets repeat for ever, each rank and wor
 and the last batches are evened out with repeats.
 """
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from lhotse.dataset import DynamicBucketingSampler, DynamicCutSampler
 from lhotse.lazy import LazyInfiniteApproximateMultiplexer, LazyRepeater
 
 # Where lhotse's lazy iterators keep their inputs. Noise to mix in is elsewhere, and must stay endless.
-_INPUTS = ("data", "iterator", "iterators", "source")
+_INPUTS = ("cuts", "iterator", "iterators", "source")
 
 
 def why_not_one_pass(sampler: Any) -> str | None:
@@ -29,7 +28,7 @@ def why_not_one_pass(sampler: Any) -> str | None:
 
 def one_pass(sampler: Any, sort: bool) -> Iterator[CutSet]:
     """Each of the sampler's cuts once, in batches by its own rule. `sampler` is left as it was."""
-    sampler = copy.copy(sampler)
+    sampler = _shallow_copy(sampler)
     sampler.cuts = _repeatable(sampler.cuts)
     sampler.rank, sampler.world_size, sampler.seed = 0, 1, 0
     sampler.shuffle = sampler.drop_last = False
@@ -74,7 +73,7 @@ def _repeatable(node: Any) -> Any:
         return type(node)(map(_repeatable, node))
     if not _is_lazy(node):
         return node
-    node = copy.copy(node)
+    node = _shallow_copy(node)
     attributes = vars(node)
     attributes.update({name: _repeatable(attributes[name]) for name in _INPUTS if name in attributes})
     attributes.update({name: 0 for name in ("seed", "shard_seed") if name in attributes})
@@ -82,3 +81,10 @@ def _repeatable(node: Any) -> Any:
     if isinstance(node, LazyRepeater) and node.times is None:
         node.times = 1
     return node
+
+
+def _shallow_copy(original: Any) -> Any:
+    # `copy.copy` of a lhotse object shares its `__dict__` with the original.
+    duplicate = object.__new__(type(original))
+    vars(duplicate).update(vars(original))
+    return duplicate
