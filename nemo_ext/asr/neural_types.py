@@ -6,32 +6,32 @@ from typing import Any
 
 import torch
 from nemo.core.classes import NeuralModule, typecheck
-from nemo.core.neural_types import NeuralType
+from nemo.core.classes.common import is_typecheck_enabled
 
 
-def typecheck_when_eager(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """NeMo's `typecheck`, except while compiling: it sets attributes on tensors, which breaks the graph."""
+def light_typecheck(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """NeMo's `typecheck`, for a `forward` whose types never change.
+
+    It is skipped while compiling, since setting attributes on tensors breaks the graph. It is also skipped for inputs
+    of the kind that passed last time, since it takes a third as long as a short utterance; the outputs are still typed.
+    """
     checked = typecheck()(forward)
 
     @functools.wraps(forward)
     def wrapper(self: NeuralModule, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not is_typecheck_enabled():
             return forward(self, *args, **kwargs)
-        return checked.__get__(self, type(self))(*args, **kwargs)
+        kinds = [
+            (name, getattr(value, "ndim", None), getattr(value, "neural_type", None)) for name, value in kwargs.items()
+        ]
+        passed, output_types = vars(self).get("_last_typecheck", (None, ()))
+        if args or kinds != passed:
+            result = checked.__get__(self, type(self))(*args, **kwargs)
+            vars(self)["_last_typecheck"] = kinds, list(self.output_types.values())
+            return result
+        result = forward(self, **kwargs)
+        for output, neural_type in zip(result if isinstance(result, tuple) else (result,), output_types, strict=True):
+            output.neural_type = neural_type
+        return result
 
     return wrapper
-
-
-class CachedTypes(NeuralModule):
-    """Stock builds its types anew on every call, which is a tenth of our time on a short utterance."""
-
-    def cache_types(self) -> None:
-        self._input_types, self._output_types = super().input_types, super().output_types
-
-    @property
-    def input_types(self) -> dict[str, NeuralType]:
-        return self._input_types
-
-    @property
-    def output_types(self) -> dict[str, NeuralType]:
-        return self._output_types

@@ -7,7 +7,7 @@ from nemo.core.neural_types import LengthsType, MelSpectrogramType, NeuralType, 
 from torch import Tensor
 from torch.nn import functional
 
-from nemo_ext.asr.neural_types import typecheck_when_eager
+from nemo_ext.asr.neural_types import light_typecheck
 from nemo_ext.asr.normalizing_module import NormalizingModule
 from nemo_ext.asr.preprocessor import STOCK_ARGUMENTS
 from nemo_ext.errors import InputError
@@ -58,7 +58,7 @@ class FusedNormalizer(NormalizingModule, NeuralModule):
             "processed_length": NeuralType(("B",), LengthsType()),
         }
 
-    @typecheck_when_eager
+    @light_typecheck
     def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
         """Normalize `[batch, features, frames]`, with lengths in frames.
 

@@ -10,7 +10,7 @@ from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor
 from torch import Tensor
 
 from nemo_ext.asr.featurizer import FusedFilterbankFeatures
-from nemo_ext.asr.neural_types import CachedTypes, typecheck_when_eager
+from nemo_ext.asr.neural_types import light_typecheck
 from nemo_ext.asr.preprocessor_arguments import TAPERED_WINDOWS, arguments_for_stock
 from nemo_ext.errors import InputError
 from nemo_ext.ops.python_rng import own_generator
@@ -18,7 +18,7 @@ from nemo_ext.ops.python_rng import own_generator
 STOCK_ARGUMENTS = tuple(inspect.signature(AudioToMelSpectrogramPreprocessor.__init__).parameters)[1:]
 
 
-class FusedMelPreprocessor(CachedTypes, AudioToMelSpectrogramPreprocessor):
+class FusedMelPreprocessor(AudioToMelSpectrogramPreprocessor):
     """`AudioToMelSpectrogramPreprocessor` in one fused pass, with the same arguments, state dict and results.
 
     Args:
@@ -70,7 +70,6 @@ class FusedMelPreprocessor(CachedTypes, AudioToMelSpectrogramPreprocessor):
         stock.pad_to = pad_to
         self.featurizer: FusedFilterbankFeatures = FusedFilterbankFeatures(stock, backend, own_generator(rng))
         self._check_buffers(features * frame_splicing)
-        self.cache_types()
 
     def _check_buffers(self, features: int) -> None:
         fixed, filters = self.featurizer.fixed_statistics, self.featurizer.fb
@@ -83,7 +82,7 @@ class FusedMelPreprocessor(CachedTypes, AudioToMelSpectrogramPreprocessor):
                 stacklevel=3,
             )
 
-    @typecheck_when_eager
+    @light_typecheck
     def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
         """`[batch, samples]` and its lengths to `[batch, mels, frames]`, in the module's dtype, and its lengths."""
         return self.featurizer(input_signal, length, dtype=self.dtype_sentinel_tensor.dtype)

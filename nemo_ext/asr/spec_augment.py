@@ -7,7 +7,7 @@ import torch
 from nemo.collections.asr.modules import SpectrogramAugmentation
 from torch import Tensor
 
-from nemo_ext.asr.neural_types import CachedTypes, typecheck_when_eager
+from nemo_ext.asr.neural_types import light_typecheck
 from nemo_ext.errors import InputError
 from nemo_ext.ops.backend import check_backend, checked_lengths
 from nemo_ext.ops.masks import apply_masks
@@ -17,7 +17,7 @@ from nemo_ext.ops.masks.time_warp import warp
 from nemo_ext.ops.python_rng import own_generator
 
 
-class FastSpecAugment(CachedTypes, SpectrogramAugmentation):
+class FastSpecAugment(SpectrogramAugmentation):
     """`SpectrogramAugmentation` in one pass. By default it masks the same cells, within each row's length.
 
     Symbols are those of Park et al. (2019, 2020): `freq_masks` is m_F, `freq_width` F, `time_masks` m_T, and
@@ -82,9 +82,8 @@ class FastSpecAugment(CachedTypes, SpectrogramAugmentation):
         )
         self.sampler = MaskSampler(settings, own_generator(rng))
         self.mask_value, self.inplace, self.backend = mask_value, inplace, check_backend(backend)
-        self.cache_types()
 
-    @typecheck_when_eager
+    @light_typecheck
     def forward(self, input_spec: Tensor, length: Tensor) -> Tensor:
         """Augment `[batch, bins, frames]`, given the valid frames of each row."""
         length, settings = checked_lengths(length, input_spec), self.sampler.settings
@@ -93,7 +92,7 @@ class FastSpecAugment(CachedTypes, SpectrogramAugmentation):
         masks, warps = self.sampler.draw(length, input_spec.shape[1], input_spec.shape[2], self.backend)
         fill = _row_means(input_spec, length) if self.mask_value == "mean" else float(self.mask_value)
         inplace = self.inplace
-        if settings.time_warp:
+        if warps is not None:
             input_spec, inplace = warp(input_spec, length, warps), True  # the warped copy is ours
         return apply_masks(input_spec, length, masks, fill=fill, inplace=inplace, backend=self.backend)
 

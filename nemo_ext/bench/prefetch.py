@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -58,14 +57,14 @@ class Timing:
 class _Batches(Dataset[dict[str, Any]]):
     """Free to make, so that all the cost is in getting them to the step.
 
-    For a GPU the payload is a tensor in shared memory, which must be copied to the device. For a CPU it is an array,
+    For a GPU the payload is a tensor in shared memory, which must be copied to the device. For a CPU it is bytes,
     which must come through the worker's pipe, as lhotse's cuts do.
     """
 
     def __init__(self, count: int, payload_bytes: int, device: torch.device) -> None:
         self._count = count
-        payload = np.ones(payload_bytes, dtype=np.uint8)
-        self._payload = torch.from_numpy(payload).share_memory_() if device.type == "cuda" else payload
+        on_gpu = device.type == "cuda"
+        self._payload = torch.ones(payload_bytes, dtype=torch.uint8).share_memory_() if on_gpu else b"1" * payload_bytes
 
     def __len__(self) -> int:
         return self._count

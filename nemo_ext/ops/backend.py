@@ -45,13 +45,15 @@ def is_exporting() -> bool:
 
 def checked_lengths(lengths: Tensor, batch: Tensor) -> Tensor:
     """One int64 length for each row of `batch`, on its device. The ops clamp the values, so nothing syncs."""
-    if not torch.jit.is_tracing() and lengths.shape != batch.shape[:1]:
+    if torch.jit.is_tracing():
+        return lengths.long()
+    if lengths.shape != batch.shape[:1]:
         raise InputError(
             f"{batch.shape[0]} rows need as many lengths, but the lengths have shape {tuple(lengths.shape)}."
         )
-    if is_exporting():
-        return lengths.long()
-    return lengths.to(batch.device, torch.int64, non_blocking=not batch.is_cpu).contiguous()
+    if lengths.dtype != torch.int64 or lengths.device != batch.device:
+        lengths = lengths.to(batch.device, torch.int64, non_blocking=not batch.is_cpu)
+    return lengths.contiguous()
 
 
 def implementation(op: str, requested: str, device: torch.device, variant: Hashable, lacks: str = "") -> ModuleType:

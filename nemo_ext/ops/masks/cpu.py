@@ -1,5 +1,6 @@
 """Masking in numba: one pass over each line. It moves bits, so that all dtypes are alike."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def _take_rows(
         row = fetch_and_increment(at(counters, 0))
         if row >= batch:
             return
-        length, fill, row_boxes = min(max(lengths[row], 0), frames), fills[row], at(boxes, row * count * 4)
+        length, fill, row_boxes = min(max(lengths[row], 0), frames), fills[row % len(fills)], at(boxes, row * count * 4)
         # Time masks are many and short. Merged into one line of bit masks, they cost no branch in the copy.
         for frame in range(frames):
             kept[frame] = -1
@@ -112,14 +113,21 @@ def place_spans(
     return torch.from_numpy(boxes)
 
 
+@functools.lru_cache(maxsize=16)
+def _bits_of(value: str, dtype: torch.dtype) -> np.ndarray:
+    """Keyed by the float's hex form, which tells -0.0 from 0.0."""
+    return torch.tensor([float.fromhex(value)], dtype=dtype, device="cpu").view(_BITS[dtype.itemsize]).numpy()
+
+
 def apply_masks(features: Tensor, lengths: Tensor, masks: Masks, fill: float | Tensor, inplace: bool) -> Tensor:
     result, bits = features if inplace else torch.empty_like(features), _BITS[features.element_size()]
-    fills = fill.to(features.dtype) if isinstance(fill, Tensor) else features.new_full(lengths.shape, fill)
+    dtype = features.dtype
+    fills = fill.to(dtype).view(bits).numpy() if isinstance(fill, Tensor) else _bits_of(float(fill).hex(), dtype)
     source = features.view(bits).numpy()
     threads = min(len(source), thread_count(source.size, per_thread=_CELLS_PER_THREAD))
     args = (
         *(source, result.view(bits).numpy(), lengths.numpy(), masks.boxes.numpy(), masks.time_masks, masks.freq_masks),
-        *(fills.view(bits).numpy(), inplace),
+        *(fills, inplace),
         np.zeros(2, np.int64),  # the next row, the next thread
         np.empty((threads, source.shape[2]), source.dtype),
     )

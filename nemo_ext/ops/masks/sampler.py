@@ -34,17 +34,18 @@ class MaskSampler:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.settings, self.rng, self.strength)
 
-    def draw(self, lengths: Tensor, bins: int, frames: int, backend: str = "auto") -> tuple[Masks, Tensor]:
-        """The masks for int64 `lengths`, and the warps, which mean something only if `time_warp` is set."""
+    def draw(self, lengths: Tensor, bins: int, frames: int, backend: str = "auto") -> tuple[Masks, Tensor | None]:
+        """The masks for int64 `lengths`, and the warps if `time_warp` is set."""
         time_boxes, freq_boxes, rect_boxes = self.settings.box_counts
         if torch.compiler.is_compiling() and not is_exporting():
             count = time_boxes + freq_boxes + rect_boxes
             boxes, warps = torch.ops.nemo_ext.draw_masks(lengths, bins, frames, backend, count, self.handle)
+            warps = warps if self.settings.time_warp else None
         else:
             boxes, warps = self.draw_tensors(lengths, bins, frames, backend)
         return Masks(boxes, time_boxes, freq_boxes), warps
 
-    def draw_tensors(self, lengths: Tensor, bins: int, frames: int, backend: str) -> tuple[Tensor, Tensor]:
+    def draw_tensors(self, lengths: Tensor, bins: int, frames: int, backend: str) -> tuple[Tensor, Tensor | None]:
         settings = self.settings
         is_balanced = settings.sampling == "balanced"
         if is_balanced:
@@ -53,7 +54,7 @@ class MaskSampler:
             boxes = self._draw_like_stock(lengths, bins, frames, backend)
 
         # With none of these options on, nothing more is drawn, and torch's generator ends where stock leaves it.
-        warps = lengths.new_empty((lengths.shape[0], 2), dtype=torch.float32)
+        warps = None
         narrows = self.strength < 1 or settings.probability < 1 or settings.time_mask_rate is not None
         if narrows or settings.time_warp:
             strengths = (_uniform(lengths.unsqueeze(1)) < settings.probability).float() * self.strength
@@ -109,7 +110,8 @@ torch.library.define(
 
 @torch.library.impl("nemo_ext::draw_masks", "default")
 def _draw(lengths: Tensor, bins: int, frames: int, backend: str, count: int, handle: int) -> tuple[Tensor, Tensor]:
-    return _samplers[handle].draw_tensors(lengths, bins, frames, backend)
+    boxes, warps = _samplers[handle].draw_tensors(lengths, bins, frames, backend)
+    return boxes, lengths.new_empty((len(lengths), 2), dtype=torch.float32) if warps is None else warps
 
 
 @torch.library.register_fake("nemo_ext::draw_masks")

@@ -33,7 +33,7 @@ def normalize_batch(
     if fixed is not None:
         mean, deviation = fixed.view(2, *torch.as_tensor(normalize_type["fixed_mean"]).shape)
         return result, mean, deviation
-    mean, deviation = (statistics[:, :, 0] if kind == options.ALL_FEATURES else statistics).to(x.dtype)
+    mean, deviation = (statistics[:, :, 0] if kind == options.ALL_FEATURES else statistics).to(x.dtype).unbind()
     return result, mean, deviation
 
 
