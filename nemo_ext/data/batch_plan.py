@@ -16,6 +16,7 @@ from nemo_ext.errors import InputError
 _BUCKET_SPAN = 1.03
 # unless that is under two batches: with fewer, an utterance would meet the same neighbours every epoch.
 _MIN_BATCHES_IN_BUCKET = 2
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def check_plan_options(batch_duration: float | None, num_buckets: int | None, seed: int | None) -> None:
@@ -35,7 +36,7 @@ class BatchPlan:
     """Batches of similar length that cover every utterance once an epoch, in equally many steps on each rank.
 
     Utterances are sorted into buckets, and the sorted row is cut into steps once. An epoch shuffles inside the
-    buckets and shuffles the steps, so the step count never changes. The one short step, if any, comes last.
+    buckets and reorders the steps, so the step count never changes. The one short step, if any, comes last.
 
     Args:
         durations: seconds of each utterance, `[utterances]`.
@@ -90,7 +91,7 @@ class BatchPlan:
         for start, end in zip([0, *self._bucket_ends], self._bucket_ends, strict=False):
             generator.shuffle(order[start:end])
         steps = np.arange(len(self))
-        generator.shuffle(steps[: self._full_steps])
+        steps[: self._full_steps] = _spread_out(self._full_steps, generator.random_sample())
         for step in steps[first_step:]:
             utterances = order[self._step_bounds[step] : self._step_bounds[step + 1]]
             yield share_of(utterances, rank, self.world_size).tolist() or [int(utterances[0])]
@@ -130,6 +131,15 @@ class BatchPlan:
         if position < len(ascending):
             bounds.append(np.array([len(ascending)], dtype=np.int64))
         return np.concatenate(bounds), full_steps
+
+
+def _spread_out(count: int, start: float) -> NDArray[np.intp]:
+    """A permutation in which every few neighbours cover the whole range.
+
+    A shuffle has runs of only short or only long batches, and models learned less from it.
+    """
+    positions = (start + np.arange(count) * _GOLDEN_RATIO) % 1
+    return positions.argsort(kind="stable").argsort(kind="stable")
 
 
 def _even(ascending: NDArray[np.float64], num_buckets: int) -> list[int]:
