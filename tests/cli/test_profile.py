@@ -68,6 +68,7 @@ def test_only_what_helped_in_every_round_is_offered_and_the_overrides_work(loads
     profile = Profile(runs, {}, torch.device("cpu"), 16000, {})
     text = advice(profile, loads_its_model=loads_its_model, augments=True, kept_callbacks=[own])
     assert "LengthBucketing helps: it saved 20.0% to 30.0%" in text and "Prefetch would not clearly help" in text
+    assert "compare held-out loss" in text
     overrides = shlex.split(text.partition("Overrides to paste:")[2].replace("\\\n", ""))
     callbacks = resolve_trainer_cfg(load_recipe(RECIPE, overrides).trainer)["callbacks"]
     assert [type(each).__name__ for each in callbacks] == [

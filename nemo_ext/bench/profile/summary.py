@@ -66,6 +66,8 @@ def advice(profile: Profile, *, loads_its_model: bool, augments: bool, kept_call
     """`kept_callbacks` are the recipe's own, in override syntax, since an override replaces the whole list."""
     judged = verdicts(profile)
     lines = [f"{feature.removeprefix('+ ')} {sentence}." for feature, (_, sentence) in judged.items()]
+    if judged[BUCKETING][0]:
+        lines.append("Bucketing changes which utterances share a step, so compare held-out loss before a long run.")
     names = {FRONT_END: "FastFrontEnd"} if loads_its_model else {}
     names |= {BUCKETING: "LengthBucketing", PREFETCH: "Prefetch"}
     targets = [PREFIX + name for feature, name in names.items() if judged[feature][0]]
