@@ -66,15 +66,15 @@ def test_dither_is_white_gaussian_noise_of_the_asked_level(target):
     audio, lengths, identity = torch.zeros(2, 64 * 400), torch.tensor([64 * 400] * 2), torch.eye(33).unsqueeze(0)
     settings = {"n_fft": 64, "hop": 64, "pad": 32, "preemph": 0.0, "dither": 0.5, "log": False}
     power = run(target, audio, lengths, torch.ones(64), identity, **settings)[0][:, 1:-1, 1:400] / (0.25 * 64)
-    assert power.mean() == pytest.approx(1, abs=0.03)
-    assert power.std() == pytest.approx(1, abs=0.05)
+    assert power.mean().item() == pytest.approx(1, abs=0.03)
+    assert power.std().item() == pytest.approx(1, abs=0.05)
     assert (power.mean((0, 2)) - 1).abs().max() < 0.16
     assert torch.corrcoef(power.flatten(1))[0, 1].abs() < 0.04
 
     # A window of one tap reads single samples, whose fourth moment is 3 only if they are Gaussian.
     settings |= {"hop": 1, "n_fft": 32, "pad": 16}
     squares = run(target, audio[:1, :6000], lengths[:1], torch.ones(1), torch.eye(17)[None, :1], **settings)[0] / 0.25
-    assert squares.square().mean() == pytest.approx(3, abs=0.4)
+    assert squares.square().mean().item() == pytest.approx(3, abs=0.4)
 
 
 def test_dither_comes_before_pre_emphasis_and_overlapping_frames_share_it(target):
