@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 _REINSTALL = "reinstall nemo_ext with plain `pip install` into the environment that runs the training script"
-_VERSIONS = {"nemo_toolkit": ">=3.0.0,<3.1", "torch": ">=2.7", "lightning": ">2.2.1,<=2.4.0", "numba": ">=0.60"}
+_VERSIONS = {"nemo_toolkit": ">=3.0.0,<3.1", "torch": ">=2.7", "lightning": ">2.2.1,<=2.4.0", "numba": ">=0.61"}
 _BUILD_FROM_YAML = """
 from nemo.core.classes.common import safe_instantiate
 for name in ("FusedMelPreprocessor", "FastSpecAugment"):

@@ -40,7 +40,9 @@ def check_backend(backend: str) -> str:
 
 def is_exporting() -> bool:
     """An exported graph must run without this package, so it always records the reference."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    # In torch 2.7, `torch.compile` takes `is_exporting()` for true. The flag behind it is right.
+    exports = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    return exports or torch.jit.is_tracing()
 
 
 def checked_lengths(lengths: Tensor, batch: Tensor) -> Tensor:
