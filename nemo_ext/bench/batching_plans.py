@@ -1,6 +1,5 @@
 """Padding and planning cost of batch plans, on synthetic durations."""
 
-import time
 import tracemalloc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_ext.bench.report import table
+from nemo_ext.bench.timing import seconds_of
 from nemo_ext.data.batch_plan import BatchPlan
 
 Durations = NDArray[np.float64]
@@ -68,9 +68,7 @@ def measure_planning(utterances: int) -> PlanningCost:
         for _ in BatchPlan(durations, batch_size=BATCH_SIZE).batches(seed=0, epoch=0):
             pass
 
-    started = time.perf_counter()
-    plan_an_epoch()
-    seconds = time.perf_counter() - started
+    seconds = seconds_of(plan_an_epoch)
     tracemalloc.start()  # Apart from the timing, which it would slow.
     try:
         plan_an_epoch()

@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 
 import torch
 
 from nemo_ext.bench.contenders import ASR_RECIPE, contenders, noise_batch
+from nemo_ext.bench.timing import seconds_of
 
 
 def first_call_seconds(device: torch.device) -> dict[str, float]:
@@ -25,9 +25,7 @@ def first_call_seconds(device: torch.device) -> dict[str, float]:
 def _time_first_call(device: torch.device) -> float:
     sides, batch = contenders(device, "auto"), noise_batch(device, rows=4)
     front_end, masks = sides.front_end(ASR_RECIPE, True), sides.spec_augment(stock_legacy=False, our_legacy=False)
-    started = time.perf_counter()
-    masks.ours(*front_end.ours(*batch)).cpu()
-    return time.perf_counter() - started
+    return seconds_of(lambda: masks.ours(*front_end.ours(*batch)).cpu())
 
 
 if __name__ == "__main__":

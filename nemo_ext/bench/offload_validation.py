@@ -5,7 +5,6 @@ difference between the two is what offloading adds; a real pass takes far longer
 """
 
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from nemo.collections.tts.models import EasyMagpieTTSModel
 
+from nemo_ext.bench.device import now
 from nemo_ext.bench.offload import MIB, stand_in
 from nemo_ext.bench.report import table
 from nemo_ext.bench.timing import Spread
@@ -46,18 +46,12 @@ class _Stopwatch(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._batch_ended is not None:
-            self.gaps.append(_now(trainer) - self._batch_ended)
+            self.gaps.append(now(trainer.strategy.root_device) - self._batch_ended)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.weight_bytes = sum(weight.nbytes for weight in self._models.parameters() if not weight.is_cpu)
         torch.manual_seed(0)  # Every pass generates the same speech, and so does the same work.
-        self._batch_ended = _now(trainer)
-
-
-def _now(trainer: Trainer) -> float:
-    if trainer.strategy.root_device.type == "cuda":
-        torch.cuda.synchronize(trainer.strategy.root_device)
-    return time.perf_counter()
+        self._batch_ended = now(trainer.strategy.root_device)
 
 
 def measure(placed_trainer: Callable[..., Trainer], *, rounds: int, scale: float = 1.0) -> list[Pass]:

@@ -1,15 +1,16 @@
 """`Prefetcher` on NeMo's manifest loader, feeding a small Conformer."""
 
+import functools
 import itertools
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
 
 from nemo_ext.bench.batching_model import small_recipe, utterances_of
 from nemo_ext.bench.prefetch import WARM_UP_BATCHES, WORKERS, Copied, Timing
+from nemo_ext.bench.training_step import ctc_step
 from nemo_ext.data.manifest import write_manifest
 
 _BATCH_SIZE = 8
@@ -26,16 +27,6 @@ def measure(manifest: Path | None, device: torch.device, *, rounds: int, batches
             batch_size=_BATCH_SIZE, shuffle=False, num_workers=WORKERS, pin_memory=device.type == "cuda"
         )
         model = EncDecCTCModel(config).to(device).train()
-        optimizer = torch.optim.AdamW(model.parameters())
-
-        def step(batch: Any) -> None:
-            audio, audio_lengths, tokens, token_lengths = batch
-            log_probs, frames, _ = model(input_signal=audio, input_signal_length=audio_lengths)
-            model.loss(
-                log_probs=log_probs, targets=tokens, input_lengths=frames, target_lengths=token_lengths
-            ).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
+        step = functools.partial(ctc_step, model, torch.optim.AdamW(model.parameters()))
         loader = model.train_dataloader()
         return Timing.of("NeMo's loader; small Conformer", loader, list(Copied(loader, device)), step, device, rounds)

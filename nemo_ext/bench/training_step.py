@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
@@ -36,11 +37,15 @@ def compare_training_step(encoder: dict[str, int], device: torch.device, *, rows
     return compare(work, "baseline", (steps[0], steps[1]), noise_batch(device, rows=rows), rounds)
 
 
-def _step(model: EncDecCTCModel, optimizer: torch.optim.Optimizer, audio: Tensor, lengths: Tensor) -> None:
-    log_probs, frames, _ = model(input_signal=audio, input_signal_length=lengths)
-    targets = (torch.arange(150, device=audio.device) % 27).expand(len(audio), -1)
-    model.loss(
-        log_probs=log_probs, targets=targets, input_lengths=frames, target_lengths=torch.full_like(frames, 150)
-    ).backward()
+def ctc_step(model: EncDecCTCModel, optimizer: torch.optim.Optimizer, batch: Sequence[Tensor]) -> None:
+    """Forward, backward and update, with no Trainer around them to add to the time."""
+    audio, audio_lengths, tokens, token_lengths = batch
+    log_probs, frames, _ = model(input_signal=audio, input_signal_length=audio_lengths)
+    model.loss(log_probs=log_probs, targets=tokens, input_lengths=frames, target_lengths=token_lengths).backward()
     optimizer.step()
     optimizer.zero_grad()
+
+
+def _step(model: EncDecCTCModel, optimizer: torch.optim.Optimizer, audio: Tensor, lengths: Tensor) -> None:
+    tokens = (torch.arange(150, device=audio.device) % 27).expand(len(audio), -1)
+    ctc_step(model, optimizer, (audio, lengths, tokens, torch.full_like(lengths, 150)))

@@ -20,7 +20,7 @@ from nemo_ext.callbacks.loaders.ranks import gathered, require_ddp
 from nemo_ext.callbacks.loaders.sources import training_loaders
 from nemo_ext.data.batch_plan import BatchPlan, check_plan_options
 from nemo_ext.data.bucketed_loader import BucketedLoader
-from nemo_ext.errors import InputError
+from nemo_ext.errors import InputError, cannot_serve
 
 _STATE_VERSION = 1
 
@@ -184,4 +184,4 @@ def _set_up_deferred_data(trainer: Trainer, model: Any) -> None:
 
 
 def _refusal(reason: str) -> InputError:
-    return InputError(f"LengthBucketing cannot serve this run: {reason}. Change that, or remove the callback.")
+    return cannot_serve("LengthBucketing", reason)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nemo_ext.data.shares import share_of
-from nemo_ext.errors import InputError
+from nemo_ext.errors import InputError, is_number
 
 # An automatic bucket spans 3% in length, which leaves about half as much padding,
 _BUCKET_SPAN = 1.03
@@ -20,16 +20,12 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def check_plan_options(batch_duration: float | None, num_buckets: int | None, seed: int | None) -> None:
-    if batch_duration is not None and not (_is_a(batch_duration, Real) and 0 < batch_duration < math.inf):
+    if batch_duration is not None and not (is_number(batch_duration, Real) and 0 < batch_duration < math.inf):
         raise InputError(f"batch_duration={batch_duration!r} is not a duration; give seconds above 0, or null.")
-    if num_buckets is not None and not (_is_a(num_buckets, int) and num_buckets >= 1):
+    if num_buckets is not None and not (is_number(num_buckets, int) and num_buckets >= 1):
         raise InputError(f"num_buckets={num_buckets!r} is not a count; give a whole number from 1, or null.")
-    if seed is not None and not (_is_a(seed, int) and seed >= 0):
+    if seed is not None and not (is_number(seed, int) and seed >= 0):
         raise InputError(f"seed={seed!r} is not a seed; give a whole number from 0, or null.")
-
-
-def _is_a(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
 
 
 class BatchPlan:

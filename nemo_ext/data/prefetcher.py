@@ -14,14 +14,14 @@ import torch
 
 from nemo_ext.data.loader_wrapper import LoaderWrapper
 from nemo_ext.data.transfer import Transfer
-from nemo_ext.errors import InputError
+from nemo_ext.errors import InputError, is_number
 
 _END = object()
 _THREAD_NAME = "nemo_ext-prefetch"
 
 
 def check_depth(depth: int) -> None:
-    if isinstance(depth, bool) or not isinstance(depth, int) or depth < 1:
+    if not is_number(depth, int) or depth < 1:
         raise InputError(f"depth={depth!r} is not a number of batches to read ahead; use a whole number, 1 or more.")
 
 

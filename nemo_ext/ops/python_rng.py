@@ -3,14 +3,14 @@
 import random
 from typing import Any
 
-from nemo_ext.errors import InputError
+from nemo_ext.errors import InputError, is_number
 
 
 def own_generator(rng: Any) -> random.Random | None:
     """Take a `random.Random`, or an integer as its seed. None stands for the global generator."""
     if rng is None or isinstance(rng, random.Random):
         return rng
-    if isinstance(rng, int) and not isinstance(rng, bool):
+    if is_number(rng, int):
         return random.Random(rng)
     raise InputError(f"rng={rng!r} is neither an integer seed nor a random.Random; give one, or leave it unset.")
 

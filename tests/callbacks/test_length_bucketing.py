@@ -14,8 +14,9 @@ from nemo_ext.errors import InputError
 from tests.support import tiny_emtts
 from tests.support.emtts_sets import emtts_data, with_phonemes, write_emtts_manifest
 from tests.support.evaluation_sets import read_entries, write_entries
+from tests.support.logs import nemo_log
 from tests.support.ranks import launched_once
-from tests.support.tiny_asr import INTER_CTC, build_model, data, make_trainer, nemo_messages
+from tests.support.tiny_asr import INTER_CTC, build_model, data, make_trainer
 
 pytestmark = [pytest.mark.timeout(400), pytest.mark.xdist_group("length_bucketing")]
 
@@ -245,7 +246,7 @@ def mid_epoch(sets):
 
 
 def test_resuming_with_another_batch_size_starts_the_epoch_again_and_says_so(sets, mid_epoch):
-    with nemo_messages() as messages:
+    with nemo_log() as messages:
         record, _ = fit(sets / "all.json", [LengthBucketing()], loader={"batch_size": 5}, checkpoint=mid_epoch)
     assert sorted(length for batch in record.batches for length in batch) == lengths_in(sets / "all.json")
     assert any("starts epoch 0 again" in message for message in messages)
@@ -268,7 +269,7 @@ def test_checkpoint_state_is_versioned_and_a_later_version_is_refused(sets, mid_
 
 def test_a_lhotse_loader_is_left_alone_with_a_message(sets):
     loader = {"use_lhotse": True, "shuffle": False}
-    with nemo_messages() as messages:
+    with nemo_log() as messages:
         record, _ = fit(sets / "seven.json", [LengthBucketing()], loader=loader)
     assert record.batches == fit(sets / "seven.json", [], loader=loader)[0].batches
     assert any("lhotse does its own bucketing" in message for message in messages)

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from nemo_ext import ExactEvaluation, LengthBucketing, Prefetch, Prefetcher
 from nemo_ext.errors import InputError
+from tests.support.logs import nemo_log
 from tests.support.ranks import on_ranks
-from tests.support.tiny_asr import build_model, data, make_trainer, nemo_messages
+from tests.support.tiny_asr import build_model, data, make_trainer
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -155,7 +156,7 @@ def test_another_kind_of_iterable_is_left_alone_with_a_message():
         def __iter__(self):
             return iter([torch.ones(1, 32)])
 
-    with nemo_messages() as messages:
+    with nemo_log() as messages:
         assert first_values([Prefetch()], Batches()) == [1]
     assert any("Batches alone" in message for message in messages)
 

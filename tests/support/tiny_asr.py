@@ -1,7 +1,5 @@
 """Tiny real NeMo recognisers of each family, and a quiet trainer. The same name always gives the same weights."""
 
-import logging
-from contextlib import contextmanager
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -107,23 +105,6 @@ def make_trainer(world_size=1, callbacks=(), **options):
         "log_every_n_steps": 1000,
     }
     return pl.Trainer(callbacks=list(callbacks), **{**defaults, **options})
-
-
-@contextmanager
-def nemo_messages():
-    """A list that fills with what NeMo's logger says."""
-    messages = []
-    handler = logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logger = logging.getLogger("nemo_logger")
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
 
 
 def write_canary_tokenizers(folder: Path, texts):

@@ -1,13 +1,9 @@
 """Training the tiny EasyMagpieTTS on a second device, and watching where its frozen models are."""
 
-import logging
-from contextlib import contextmanager
-
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from nemo.utils import logging as nemo_logging
 
 from tests.support.tiny_emtts import make_trainer
 
@@ -93,18 +89,3 @@ def assert_equal_on(device, actual, expected):
     """Bit for bit, except on CUDA, whose backward kernels add in no fixed order."""
     tolerance = {"rtol": 1e-4, "atol": 1e-5} if device.type == "cuda" else {"rtol": 0, "atol": 0}
     torch.testing.assert_close(actual, expected, **tolerance)
-
-
-@contextmanager
-def nemo_log():
-    """The lines that NeMo's logger prints in the block."""
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger = logging.getLogger("nemo_logger")
-    logger.addHandler(handler)
-    try:
-        with nemo_logging.temp_verbosity(logging.INFO):
-            yield lines
-    finally:
-        logger.removeHandler(handler)

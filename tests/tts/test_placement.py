@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nemo_ext import OffloadAuxiliaryModels
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.errors import InputError
+from tests.support.logs import nemo_log
 from tests.support.simulated_device_or_cuda import on_second_device
 from tests.support.tiny_emtts import (
     CONVERTER,
@@ -25,7 +26,7 @@ from tests.support.tiny_emtts import (
     make_trainer,
     with_user_turns,
 )
-from tests.support.tiny_emtts_on_device import Witness, auxiliary_models, nemo_log, on_device, trainer_on
+from tests.support.tiny_emtts_on_device import Witness, auxiliary_models, on_device, trainer_on
 
 NOTHING, CODEC, JUDGES = set(), {"codec"}, {"asr", "speaker"}
 

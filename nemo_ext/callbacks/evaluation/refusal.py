@@ -1,7 +1,7 @@
 """The error for a run whose metrics could not be made exact."""
 
-from nemo_ext.errors import InputError
+from nemo_ext.errors import InputError, cannot_serve
 
 
 def refusal(reason: str) -> InputError:
-    return InputError(f"ExactEvaluation cannot serve this run: {reason}. Change that, or remove the callback.")
+    return cannot_serve("ExactEvaluation", reason)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_ext.errors import InputError, quote_hint
+from nemo_ext.errors import InputError, is_number, quote_hint
 
 DEFAULT_MAX_MASKED_SHARE = 0.8
 
@@ -55,12 +55,12 @@ class MaskSettings:
 
 
 def check_share(name: str, value: Any, hint: str = "") -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+    if not is_number(value, int | float) or not 0 <= value <= 1:
         raise InputError(f"{name}={value!r} is not valid; use a number from 0 to 1{hint}{quote_hint(value)}.")
 
 
 def _check_count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**24:
+    if not is_number(value, int) or not 0 <= value < 2**24:
         raise InputError(
             f"{name}={value!r} is not valid; use a whole number from 0 to {2**24 - 1:,}{quote_hint(value)}."
         )
