@@ -12,10 +12,11 @@ def test_the_script_trains_on_two_ranks_then_resumes_on_one(corpus, tmp_path):
         output = [f"exp_manager.exp_dir={tmp_path}", "exp_manager.resume_if_exists=true", "trainer.accelerator=cpu"]
         done = python(ROOT / "examples/asr/train.py", *TINY, *data, *output, *overrides, cwd=tmp_path)
         (last,) = tmp_path.rglob("*last.ckpt")
-        return done.stdout, torch.load(last, weights_only=False)["global_step"]
+        return done.stdout + done.stderr, torch.load(last, weights_only=False)["global_step"]
 
     log, steps = train("trainer.devices=2", "trainer.strategy=ddp", "trainer.max_epochs=1")
     assert "log_mel on cpu runs on numba" in log and steps == 2
-    assert train("trainer.max_epochs=2")[1] == 2 + 3
+    log, steps = train("trainer.max_epochs=2")
+    assert log.count("log_mel on cpu runs on numba") == 1 and steps == 2 + 3
     model = ASRModel.restore_from(next(tmp_path.rglob("conformer_ctc_small.nemo")))
     assert isinstance(model.preprocessor, FusedMelPreprocessor) and isinstance(model.spec_augmentation, FastSpecAugment)

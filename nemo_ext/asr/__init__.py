@@ -15,3 +15,4 @@ class _ToNemoLog(logging.Handler):
 _ops_logger = logging.getLogger("nemo_ext.ops")
 _ops_logger.setLevel(logging.INFO)
 _ops_logger.addHandler(_ToNemoLog())
+_ops_logger.propagate = False  # or the root handler of a NeMo script prints each line again

@@ -1,4 +1,4 @@
-"""Reading NeMo's log, which does not reach pytest's `caplog`."""
+"""Reading NeMo's log."""
 
 import logging
 from contextlib import contextmanager
