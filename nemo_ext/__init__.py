@@ -1,10 +1,25 @@
 """Faster, lighter NeMo speech training. Names load on first use: importing this loads neither torch nor NeMo."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 import _nemo_ext_finder
 from nemo_ext.collection import CLASSES
+
+if TYPE_CHECKING:
+    from nemo_ext.asr.accelerate import accelerate as accelerate
+    from nemo_ext.asr.normalizer import FusedNormalizer as FusedNormalizer
+    from nemo_ext.asr.preprocessor import FusedMelPreprocessor as FusedMelPreprocessor
+    from nemo_ext.asr.spec_augment import FastSpecAugment as FastSpecAugment
+    from nemo_ext.callbacks.exact_evaluation import ExactEvaluation as ExactEvaluation
+    from nemo_ext.callbacks.fast_front_end import FastFrontEnd as FastFrontEnd
+    from nemo_ext.callbacks.length_bucketing import LengthBucketing as LengthBucketing
+    from nemo_ext.callbacks.offload_auxiliary_models import OffloadAuxiliaryModels as OffloadAuxiliaryModels
+    from nemo_ext.callbacks.prefetch import Prefetch as Prefetch
+    from nemo_ext.callbacks.spec_augment_schedule import SpecAugmentSchedule as SpecAugmentSchedule
+    from nemo_ext.data.prefetcher import Prefetcher as Prefetcher
+    from nemo_ext.ops.normalize import normalize_batch as normalize_batch
+    from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel as OffloadedEasyMagpieTTSModel
 
 # `pip install --target` leaves the .pth file unread.
 _nemo_ext_finder.install()
@@ -16,14 +31,13 @@ _HOMES = {
     "normalize_batch": "nemo_ext.ops.normalize",
 }
 
-__all__ = sorted(_HOMES)
+if not TYPE_CHECKING:  # A type checker that saw these would accept any name.
+    __all__ = sorted(_HOMES)
 
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'nemo_ext' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'nemo_ext' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -7,13 +7,12 @@ anything that one of our arguments names.
 from importlib import import_module
 from types import ModuleType
 
-PREFIX = "nemo.collections.ext."
+from nemo_ext.replacements import REPLACEMENTS
 
 CLASSES = {
+    **{replacement.name: replacement.home for replacement in REPLACEMENTS},
     "ExactEvaluation": "nemo_ext.callbacks.exact_evaluation",
     "FastFrontEnd": "nemo_ext.callbacks.fast_front_end",
-    "FastSpecAugment": "nemo_ext.asr.spec_augment",
-    "FusedMelPreprocessor": "nemo_ext.asr.preprocessor",
     "FusedNormalizer": "nemo_ext.asr.normalizer",
     "LengthBucketing": "nemo_ext.callbacks.length_bucketing",
     "OffloadAuxiliaryModels": "nemo_ext.callbacks.offload_auxiliary_models",

@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from nemo_ext.files import atomic_output, check_output  # noqa: E402
+from nemo_ext.formats.files import atomic_output, check_output  # noqa: E402
 
 BUDGET_SECONDS = 460
 PYTEST = ["python", "-m", "pytest", "-q", "--tb=short", "--disable-warnings"]
@@ -87,7 +87,7 @@ def main() -> int:
 
     import torch
 
-    from nemo_ext.bench.report import hardware
+    from nemo_ext.measuring.report import hardware
 
     if not args.rehearse and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device; run this on a GPU machine, or pass --rehearse")

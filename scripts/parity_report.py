@@ -16,9 +16,9 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from nemo_ext.cli._shared import import_nemo_quietly
-from nemo_ext.data.manifest import read_manifest
 from nemo_ext.errors import InputError
+from nemo_ext.formats.manifest import read_manifest
+from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 
 
 def front_end(recipe: dict[str, Any], args: argparse.Namespace, folder: str) -> Callable[..., Any]:
@@ -54,8 +54,8 @@ def compare(args: argparse.Namespace, folder: str) -> bool:
     import numpy as np
     import torch
 
-    from nemo_ext.asr.audio import load_audio
-    from nemo_ext.bench.report import hardware, table
+    from nemo_ext.measuring.report import hardware, table
+    from nemo_ext.tools.audio import load_audio
     from tests.support.parity import assert_same_masks, featurize, stock, stock_with_bounds
     from tests.support.recipes import PREPROCESSORS, SPEC_AUGMENTS
     from tests.support.signals import padded

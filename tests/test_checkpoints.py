@@ -10,9 +10,9 @@ from nemo.collections.asr.models import ASRModel
 from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor, SpectrogramAugmentation
 
 from nemo_ext import FastSpecAugment, FusedMelPreprocessor
-from nemo_ext.archives import read_config
-from nemo_ext.checkpoints import convert
 from nemo_ext.cli.main import main
+from nemo_ext.conversion.checkpoints import convert
+from nemo_ext.formats.archives import read_config
 from tests.support.small_model import small_model
 
 FAST = {

@@ -1,11 +1,14 @@
+import ast
 import importlib
+import inspect
 
 import lightning.pytorch as pl
 import pytest
 from nemo.core.classes.common import UnsafeTargetError, safe_instantiate
 
 import nemo_ext
-from nemo_ext.collection import CLASSES, PREFIX
+from nemo_ext.collection import CLASSES
+from nemo_ext.replacements import PREFIX
 from tests.support.processes import python
 
 
@@ -78,3 +81,14 @@ def test_the_environment_file_gives_any_trainer_its_callbacks(tmp_path, monkeypa
 def test_a_bad_environment_file_is_refused(tmp_path, monkeypatch, text, message):
     with pytest.raises(ValueError, match=message):
         trainer_with_file(tmp_path, monkeypatch, text)
+
+
+def test_type_checkers_see_the_same_exports():
+    imports = (node for node in ast.walk(ast.parse(inspect.getsource(nemo_ext))) if isinstance(node, ast.ImportFrom))
+    typed = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
+    assert typed == {name: getattr(nemo_ext, name).__module__ for name in nemo_ext.__all__}
+
+
+@pytest.mark.parametrize("name", nemo_ext.__all__)
+def test_a_public_name_has_an_example(name):
+    assert "Example:" in getattr(nemo_ext, name).__doc__

@@ -1,13 +1,23 @@
 import importlib
 import inspect
+import pkgutil
 import re
 
 import pytest
 
-from tests.private_names import asr, data, tts
+from tests import private_names
+from tests.private_names.usage import borrowed_names
+
+LISTS = [f"tests.private_names.{module.name}" for module in pkgutil.iter_modules(private_names.__path__)]
+NAMES = sorted({entry for name in LISTS for entry in getattr(importlib.import_module(name), "NAMES", [])})
 
 
-@pytest.mark.parametrize(("module", "name"), sorted({*asr.NAMES, *data.NAMES, *tts.NAMES}))
+def test_every_private_name_that_we_use_is_listed():
+    listed = {part for entry in NAMES for dotted in entry for part in dotted.split(".")}
+    assert sorted(borrowed_names() - listed) == []
+
+
+@pytest.mark.parametrize(("module", "name"), NAMES)
 def test_a_private_name_that_we_use_still_exists(module, name):
     *owners, attribute = name.split(".")
     owner = importlib.import_module(module)

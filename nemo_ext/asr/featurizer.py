@@ -8,7 +8,8 @@ from nemo.collections.asr.parts.preprocessing.features import FilterbankFeatures
 from torch import Tensor
 
 from nemo_ext.asr.normalizing_module import NormalizingModule
-from nemo_ext.ops.backend import check_backend, checked_lengths
+from nemo_ext.ops.backend import check_backend
+from nemo_ext.ops.lengths import checked_lengths
 from nemo_ext.ops.log_mel import as_float32, log_mel
 from nemo_ext.ops.log_mel.options import LogMelOptions
 from nemo_ext.ops.log_mel.reference import spectrogram

@@ -10,8 +10,10 @@ from torch.nn import functional
 from nemo_ext.asr.neural_types import light_typecheck
 from nemo_ext.asr.normalizing_module import NormalizingModule
 from nemo_ext.asr.preprocessor import STOCK_ARGUMENTS
+from nemo_ext.checks import is_whole, require
 from nemo_ext.errors import InputError
-from nemo_ext.ops.backend import check_backend, checked_lengths
+from nemo_ext.ops.backend import check_backend
+from nemo_ext.ops.lengths import checked_lengths
 from nemo_ext.ops.normalize import normalize as normalize_rows
 from nemo_ext.ops.normalize.options import FIXED, NONE
 
@@ -27,6 +29,9 @@ class FusedNormalizer(NormalizingModule, NeuralModule):
         backend: `auto`, `numba`, `triton` or `torch`.
         **audio_options: the mel preprocessor's other arguments, so that only `_target_` has to change in a recipe.
             They describe how the features were made, and do nothing here.
+
+    Example:
+        features, lengths = FusedNormalizer(pad_to=16)(input_signal=log_mels, length=frames)
     """
 
     def __init__(
@@ -41,8 +46,7 @@ class FusedNormalizer(NormalizingModule, NeuralModule):
         super().__init__()
         if unknown := sorted(set(audio_options) - set(STOCK_ARGUMENTS)):
             raise InputError(f"FusedNormalizer has no option {', '.join(unknown)}; check the spelling.")
-        if not isinstance(pad_to, int):
-            raise InputError(f"pad_to={pad_to!r} is not valid; use a whole number.")
+        require(is_whole(pad_to), "pad_to", pad_to, "a whole number")
         self.normalize, self.backend = normalize, check_backend(backend)
         self.features, self.pad_to, self.pad_value = features, pad_to, float(pad_value)
         self._sample_rate = audio_options.get("sample_rate", 16000)

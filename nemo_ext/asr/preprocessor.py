@@ -3,7 +3,7 @@
 import inspect
 import random
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import torch
 from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor
@@ -12,18 +12,23 @@ from torch import Tensor
 from nemo_ext.asr.featurizer import FusedFilterbankFeatures
 from nemo_ext.asr.neural_types import light_typecheck
 from nemo_ext.asr.preprocessor_arguments import TAPERED_WINDOWS, arguments_for_stock
+from nemo_ext.asr.replacing import ReplacesStock
 from nemo_ext.errors import InputError
 from nemo_ext.ops.python_rng import own_generator
+from nemo_ext.replacements import Options
 
 STOCK_ARGUMENTS = tuple(inspect.signature(AudioToMelSpectrogramPreprocessor.__init__).parameters)[1:]
 
 
-class FusedMelPreprocessor(AudioToMelSpectrogramPreprocessor):
+class FusedMelPreprocessor(ReplacesStock, AudioToMelSpectrogramPreprocessor):
     """`AudioToMelSpectrogramPreprocessor` in one fused pass, with the same arguments, state dict and results.
 
     Args:
         rng: for narrowband augmentation: a `random.Random`, a seed, or None to follow `seed_everything`.
         backend: `auto`, `numba`, `triton` or `torch`. One that is named and cannot run is an error.
+
+    Example:
+        features, frames = FusedMelPreprocessor(features=80)(input_signal=audio, length=samples)
     """
 
     def __init__(
@@ -70,6 +75,13 @@ class FusedMelPreprocessor(AudioToMelSpectrogramPreprocessor):
         stock.pad_to = pad_to
         self.featurizer: FusedFilterbankFeatures = FusedFilterbankFeatures(stock, backend, own_generator(rng))
         self._check_buffers(features * frame_splicing)
+
+    @classmethod
+    def replacing(cls, module: AudioToMelSpectrogramPreprocessor, options: Options) -> Self:
+        new = cls(**options)
+        new.featurizer = FusedFilterbankFeatures(module.featurizer, new.featurizer.backend, new.featurizer._rng)
+        new.dtype_sentinel_tensor = module.dtype_sentinel_tensor
+        return new.train(module.training)
 
     def _check_buffers(self, features: int) -> None:
         fixed, filters = self.featurizer.fixed_statistics, self.featurizer.fb

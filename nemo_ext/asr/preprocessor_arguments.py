@@ -1,10 +1,10 @@
 """Checking a mel preprocessor's arguments before stock meets them, so that errors name the option and the fix."""
 
-import math
 import warnings
 from typing import Any
 
-from nemo_ext.errors import InputError, quote_hint
+from nemo_ext.checks import is_number, is_whole, require
+from nemo_ext.errors import InputError
 
 TAPERED_WINDOWS = ("hann", "hamming", "blackman", "bartlett")
 RECTANGULAR_WINDOWS = ("none", "None", "null", "ones", None)
@@ -16,21 +16,21 @@ _NUMBERS = ("lowfreq", "dither", "pad_value", "mag_power", "nb_augmentation_prob
 def arguments_for_stock(given: dict[str, Any]) -> dict[str, Any]:
     """Check `given`, and respell the values that are sound but crash stock's constructor."""
     for name in _POSITIVE_WHOLE:
-        _require(_is_number(given[name]) and given[name] >= 1 and given[name] % 1 == 0, name, given, "a whole number")
+        _require(is_number(given[name]) and given[name] >= 1 and given[name] % 1 == 0, name, given, "a whole number")
     for name in _NUMBERS:
-        _require(_is_number(given[name]), name, given, "a number")
+        _require(is_number(given[name]), name, given, "a number")
     for name in ("preemph", "highfreq", "window_size", "window_stride"):
-        _require(not given[name] or _is_number(given[name]), name, given, "a number or null")
+        _require(not given[name] or is_number(given[name]), name, given, "a number or null")
     _require(given["window"] in TAPERED_WINDOWS + RECTANGULAR_WINDOWS, "window", given, f"{TAPERED_WINDOWS} or 'none'")
     _require(given["log_zero_guard_type"] in ("add", "clamp"), "log_zero_guard_type", given, "'add' or 'clamp'")
     guard = given["log_zero_guard_value"]
-    _require(guard in ("tiny", "eps") or _is_number(guard), "log_zero_guard_value", given, "a number, 'tiny' or 'eps'")
-    _require(given["pad_to"] == "max" or isinstance(given["pad_to"], int), "pad_to", given, "a whole number or 'max'")
+    _require(guard in ("tiny", "eps") or is_number(guard), "log_zero_guard_value", given, "a number, 'tiny' or 'eps'")
+    _require(given["pad_to"] == "max" or is_whole(given["pad_to"]), "pad_to", given, "a whole number or 'max'")
     _require(0 <= given["nb_augmentation_prob"] <= 1, "nb_augmentation_prob", given, "a number from 0 to 1")
 
     taps, hop = _samples(given, "window_size"), _samples(given, "window_stride")
     n_fft = given["n_fft"] or 1 << (taps - 1).bit_length()
-    _require(isinstance(n_fft, int), "n_fft", given, "a whole number")
+    _require(is_whole(n_fft), "n_fft", given, "a whole number")
     if n_fft < taps:
         raise InputError(
             f"n_fft={n_fft} is shorter than the {taps}-sample window; use n_fft>={taps} or leave it unset."
@@ -57,15 +57,10 @@ def _samples(given: dict[str, Any], in_seconds: str) -> int:
         )
     # Truncated, not rounded: trained models expect stock's window.
     samples = int(given[in_seconds] * given["sample_rate"]) if given[in_seconds] else given[in_samples]
-    if not isinstance(samples, int) or samples < 1:
+    if not is_whole(samples) or samples < 1:
         raise InputError(f"give {in_seconds} in seconds or {in_samples} in samples, at least one sample long.")
     return samples
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not math.isnan(value)
-
-
 def _require(holds: bool, name: str, given: dict[str, Any], expected: str) -> None:
-    if not holds:
-        raise InputError(f"{name}={given[name]!r} is not valid; use {expected}{quote_hint(given[name])}.")
+    require(holds, name, given[name], expected)

@@ -1,23 +1,35 @@
 """The fast SpecAugment module."""
 
+import inspect
 import random
 import warnings
+from typing import Self
 
 import torch
 from nemo.collections.asr.modules import SpectrogramAugmentation
 from torch import Tensor
 
 from nemo_ext.asr.neural_types import light_typecheck
-from nemo_ext.errors import InputError
-from nemo_ext.ops.backend import check_backend, checked_lengths
+from nemo_ext.asr.replacing import ReplacesStock
+from nemo_ext.checks import is_number, require
+from nemo_ext.ops.backend import check_backend
+from nemo_ext.ops.lengths import checked_lengths
 from nemo_ext.ops.masks import apply_masks
 from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings
 from nemo_ext.ops.masks.time_warp import warp
 from nemo_ext.ops.python_rng import own_generator
+from nemo_ext.replacements import Options
+
+# Stock's submodule, its attribute, and the argument that set it.
+_STOCK_MASK_SETTINGS = [
+    *(("spec_augment", name, name) for name in ("freq_masks", "time_masks", "freq_width", "time_width", "mask_value")),
+    *(("spec_cutout", name, name) for name in ("rect_masks", "rect_time", "rect_freq")),
+    ("spec_augment", "use_vectorized_code", "use_vectorized_spec_augment"),
+]
 
 
-class FastSpecAugment(SpectrogramAugmentation):
+class FastSpecAugment(ReplacesStock, SpectrogramAugmentation):
     """`SpectrogramAugmentation` in one pass. By default it masks the same cells, within each row's length.
 
     Symbols are those of Park et al. (2019, 2020): `freq_masks` is m_F, `freq_width` F, `time_masks` m_T, and
@@ -34,6 +46,9 @@ class FastSpecAugment(SpectrogramAugmentation):
         time_mask_rate: p_M, time masks for each frame of a row, up to `time_masks`.
         probability: the chance that an utterance is augmented at all.
         time_warp: W, the most frames by which time warp moves a point.
+
+    Example:
+        masked = FastSpecAugment(freq_masks=2, time_masks=10, time_width=0.05)(input_spec=features, length=frames)
     """
 
     def __init__(
@@ -63,8 +78,7 @@ class FastSpecAugment(SpectrogramAugmentation):
         del self.spec_cutout, self.spec_augment  # lambdas, which cannot be pickled
         if use_numba_spec_augment:
             warnings.warn("use_numba_spec_augment has no effect on FastSpecAugment; remove it.", stacklevel=2)
-        if mask_value != "mean" and not isinstance(mask_value, int | float):
-            raise InputError(f"mask_value={mask_value!r} is not valid; use a number or 'mean'.")
+        require(mask_value == "mean" or is_number(mask_value), "mask_value", mask_value, "a number or 'mean'")
         settings = MaskSettings(
             freq_masks=freq_masks,
             time_masks=time_masks,
@@ -82,6 +96,22 @@ class FastSpecAugment(SpectrogramAugmentation):
         )
         self.sampler = MaskSampler(settings, own_generator(rng))
         self.mask_value, self.inplace, self.backend = mask_value, inplace, check_backend(backend)
+
+    @classmethod
+    def running_options(cls, module: SpectrogramAugmentation, configured: Options) -> Options:
+        if isinstance(module, cls):
+            return configured
+        options, defaults = dict(configured), inspect.signature(SpectrogramAugmentation.__init__).parameters
+        for part, attribute, name in _STOCK_MASK_SETTINGS:
+            written = options.get(name, defaults[name].default)
+            running = getattr(getattr(module, part), attribute, 0 if name.endswith("_masks") else written)
+            if running != written:
+                options[name] = running
+        return options
+
+    @classmethod
+    def replacing(cls, module: SpectrogramAugmentation, options: Options) -> Self:
+        return cls(**options).train(module.training)
 
     @light_typecheck
     def forward(self, input_spec: Tensor, length: Tensor) -> Tensor:

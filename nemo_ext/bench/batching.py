@@ -16,13 +16,13 @@ import torch
 from nemo.collections.asr.models import EncDecCTCModel
 
 from nemo_ext.bench.batching_model import small_recipe, utterances_of
-from nemo_ext.bench.device import now
-from nemo_ext.bench.report import table
-from nemo_ext.bench.timing import Spread
 from nemo_ext.callbacks.length_bucketing import LengthBucketing
 from nemo_ext.data.batch_plan import BatchPlan
-from nemo_ext.data.manifest import write_manifest
 from nemo_ext.errors import InputError
+from nemo_ext.formats.manifest import write_manifest
+from nemo_ext.measuring.device import now
+from nemo_ext.measuring.report import table
+from nemo_ext.measuring.timing import Spread
 
 LABELS = {
     "longest": "Padded to the longest",
@@ -34,7 +34,7 @@ _HELD_OUT_EVERY = 10
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingResult:
     epoch_seconds: list[float]
     padding: float
     held_out_loss: float
@@ -43,14 +43,14 @@ class Run:
 def measure(
     manifest: Path | None,
     *,
-    ways: Sequence[str],
+    batchings: Sequence[str],
     seeds: int,
     epochs: int,
     batch_size: int,
     max_duration: float,
     gradient_clip: float,
     device: torch.device,
-) -> dict[str, list[Run]]:
+) -> dict[str, list[TrainingResult]]:
     """One run for each way and seed. The ways take turns, and start from the same weights for a seed."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -71,35 +71,34 @@ def measure(
         longest = round(max(each.duration for each in train) * recipe.model.sample_rate)
         batch_duration = _duration_with_equal_steps([each.duration for each in train], batch_size)
         bucketing: dict[str, dict[str, Any]] = {"size": {}, "duration": {"batch_duration": batch_duration}}
-        runs: dict[str, list[Run]] = {way: [] for way in ways}
-        for seed, way in itertools.product(range(seeds), ways):
-            callbacks = [LengthBucketing(**bucketing[way])] if way in bucketing else []
-            pad_to = longest if way == "longest" else None
+        runs: dict[str, list[TrainingResult]] = {batching: [] for batching in batchings}
+        for seed, batching in itertools.product(range(seeds), batchings):
+            callbacks = [LengthBucketing(**bucketing[batching])] if batching in bucketing else []
+            pad_to = longest if batching == "longest" else None
             run = _train(recipe, callbacks, pad_to, seed=seed, epochs=epochs, device=device)
             print(
-                f"Seed {seed}, {LABELS[way]}: {sum(run.epoch_seconds):.0f} s, loss {run.held_out_loss:.2f}",
+                f"Seed {seed}, {LABELS[batching]}: {sum(run.epoch_seconds):.0f} s, loss {run.held_out_loss:.2f}",
                 file=sys.stderr,
             )
-            runs[way].append(run)
+            runs[batching].append(run)
         return runs
 
 
-def describe(runs: Mapping[str, Sequence[Run]]) -> str:
-    def seconds(way: str) -> list[float]:
-        return [epoch for run in runs[way] for epoch in run.epoch_seconds]
+def describe(runs: Mapping[str, Sequence[TrainingResult]]) -> str:
+    def seconds(batching: str) -> list[float]:
+        return [epoch for run in runs[batching] for epoch in run.epoch_seconds]
 
     rows = [
         [
-            LABELS[way],
-            Spread.of(seconds(way)).format(" s"),
-            Spread.of_ratio(seconds(way), seconds("default")).format(),
+            LABELS[batching],
+            Spread.of(seconds(batching)).format(" s"),
+            Spread.of_ratio(seconds(batching), seconds("default")).format(),
             f"{statistics.fmean(run.padding for run in its_runs):.1%}",
-            f"{statistics.fmean(run.held_out_loss for run in its_runs):.2f} "
-            f"({', '.join(f'{run.held_out_loss:.2f}' for run in its_runs)})",
+            Spread.of([run.held_out_loss for run in its_runs]).format(),
         ]
-        for way, its_runs in runs.items()
+        for batching, its_runs in runs.items()
     ]
-    header = ["Batches", "Epoch (quartiles)", "Time against the default", "Padding", "Held-out loss (each seed)"]
+    header = ["Batches", "Epoch (quartiles)", "Time against the default", "Padding", "Held-out loss (quartiles)"]
     return table(header, rows)
 
 
@@ -113,7 +112,7 @@ def _duration_with_equal_steps(durations: Sequence[float], batch_size: int) -> f
 
 def _train(
     recipe: Any, callbacks: Sequence[pl.Callback], pad_to: int | None, *, seed: int, epochs: int, device: torch.device
-) -> Run:
+) -> TrainingResult:
     pl.seed_everything(seed, verbose=False)
     meter = _Meter(device)
     trainer = pl.Trainer(
@@ -135,7 +134,7 @@ def _train(
         loader.collate_fn = functools.partial(_padded_to, pad_to, loader.collate_fn)
     trainer.fit(model)
     (metrics,) = trainer.validate(model, verbose=False)
-    return Run(meter.epoch_seconds, 1 - float(meter.real_samples) / meter.samples, metrics["val_loss"])
+    return TrainingResult(meter.epoch_seconds, 1 - float(meter.real_samples) / meter.samples, metrics["val_loss"])
 
 
 def _padded_to(length: int, collate: Callable[[Any], Any], rows: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from nemo_ext.data.manifest import Utterance, read_manifest
-from nemo_ext.data.synthetic_speech import write_corpus
-from nemo_ext.files import recipe_path
+from nemo_ext.formats.files import recipe_path
+from nemo_ext.formats.manifest import Utterance, read_manifest
+from nemo_ext.testing.synthetic_speech import write_corpus
 
 _SYNTHETIC_UTTERANCES = 200
 

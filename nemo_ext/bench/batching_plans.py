@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_ext.bench.report import table
-from nemo_ext.bench.timing import seconds_of
 from nemo_ext.data.batch_plan import BatchPlan
+from nemo_ext.measuring.report import table
+from nemo_ext.measuring.timing import seconds_of
 
 Durations = NDArray[np.float64]
 UTTERANCES, BATCH_SIZE = 20_000, 32

@@ -8,7 +8,7 @@ import tempfile
 import torch
 
 from nemo_ext.bench.contenders import ASR_RECIPE, contenders, noise_batch
-from nemo_ext.bench.timing import seconds_of
+from nemo_ext.measuring.timing import seconds_of
 
 
 def first_call_seconds(device: torch.device) -> dict[str, float]:
@@ -23,8 +23,8 @@ def first_call_seconds(device: torch.device) -> dict[str, float]:
 
 
 def _time_first_call(device: torch.device) -> float:
-    sides, batch = contenders(device, "auto"), noise_batch(device, rows=4)
-    front_end, masks = sides.front_end(ASR_RECIPE, True), sides.spec_augment(stock_legacy=False, our_legacy=False)
+    matchup, batch = contenders(device, "auto"), noise_batch(device, rows=4)
+    front_end, masks = matchup.front_end(ASR_RECIPE, True), matchup.spec_augment(stock_legacy=False, our_legacy=False)
     return seconds_of(lambda: masks.ours(*front_end.ours(*batch)).cpu())
 
 

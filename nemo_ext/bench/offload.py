@@ -5,14 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from nemo_ext.bench.report import table
-from nemo_ext.bench.timing import Spread, interleave
+from nemo_ext.measuring.report import table
+from nemo_ext.measuring.timing import Spread, interleave
 from nemo_ext.offload import OffloadedModule, format_bytes
 
 MIB = {"codec": 430, "parakeet": 2318, "titanet": 97, "whisper": 5888}  # In float32; the larger of NVIDIA's codecs.
 SETUPS = {"codec": ("codec",), "parakeet": ("codec", "parakeet", "titanet"), "whisper": ("codec", "whisper", "titanet")}
-MOST_TIMES_ONE_COPY = 1.25
-LEAST_TIMES_FASTER_THAN_ROUND_TRIP = 2.0
 _WIDTH = 1024
 
 
@@ -120,21 +118,15 @@ def describe(results: list[Result]) -> str:
         "Added to a pass",
         "One pinned copy",
         "`.to()` and `.cpu()`",
-        f"Times one copy (target: at most {MOST_TIMES_ONE_COPY:g})",
-        f"Times faster than the round trip (target: at least {LEAST_TIMES_FASTER_THAN_ROUND_TRIP:g})",
+        "Times one copy",
+        "Times faster than the round trip",
     )
     return f"{moves}\n\n{table(header, timed)}"
 
 
 def _time_cells(times: Times) -> list[str]:
-    verdicts = (
-        (times.times_one_copy, times.times_one_copy.median <= MOST_TIMES_ONE_COPY),
-        (
-            times.times_faster_than_round_trip,
-            times.times_faster_than_round_trip.median >= LEAST_TIMES_FASTER_THAN_ROUND_TRIP,
-        ),
-    )
     return [
         *(spread.format(" ms", 1000, 1) for spread in (times.ours, times.one_pinned_copy, times.round_trip)),
-        *(f"{ratio.format()}: {'met' if met else 'missed'}" for ratio, met in verdicts),
+        times.times_one_copy.format(),
+        times.times_faster_than_round_trip.format(),
     ]

@@ -14,20 +14,20 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from nemo.collections.tts.models import EasyMagpieTTSModel
 
-from nemo_ext.bench.device import now
 from nemo_ext.bench.offload import MIB, stand_in
-from nemo_ext.bench.report import table
-from nemo_ext.bench.timing import Spread
+from nemo_ext.measuring.device import now
+from nemo_ext.measuring.report import table
+from nemo_ext.measuring.timing import Spread
 from nemo_ext.offload import format_bytes
+from nemo_ext.testing.quiet import quietly
+from nemo_ext.testing.toy_tts.models import random_codes_batch, tiny_recipe, write_models
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 from nemo_ext.tts.options import MULTI_TURN
-from nemo_ext.tts.toy.models import random_codes_batch, tiny_recipe, write_models
-from nemo_ext.tts.toy.quiet import quietly
 from nemo_ext.tts.validation_models import load_validation_models
 
 
 @dataclass(frozen=True)
-class Pass:
+class ValidationCost:
     """One class's validation passes, and the weights that it keeps on the device between them."""
 
     name: str
@@ -54,7 +54,7 @@ class _Stopwatch(Callback):
         self._batch_ended = now(trainer.strategy.root_device)
 
 
-def measure(placed_trainer: Callable[..., Trainer], *, rounds: int, scale: float = 1.0) -> list[Pass]:
+def measure(placed_trainer: Callable[..., Trainer], *, rounds: int, scale: float = 1.0) -> list[ValidationCost]:
     """Time `rounds` passes of each class, after one to warm up. `placed_trainer` is `Trainer` with its device set."""
     passes = []
     with tempfile.TemporaryDirectory() as name, quietly():
@@ -76,7 +76,7 @@ def measure(placed_trainer: Callable[..., Trainer], *, rounds: int, scale: float
                 enable_model_summary=False,
             )
             trainer.fit(model, _loader(rounds + 2), _loader(1))
-            passes.append(Pass(label, Spread.of(stopwatch.gaps[1:]), stopwatch.weight_bytes))
+            passes.append(ValidationCost(label, Spread.of(stopwatch.gaps[1:]), stopwatch.weight_bytes))
     return passes
 
 
@@ -109,7 +109,7 @@ def _loader(batches: int) -> Any:
     return torch.utils.data.DataLoader(rows, batch_size=None, collate_fn=dict)
 
 
-def describe(passes: list[Pass]) -> str:
+def describe(passes: list[ValidationCost]) -> str:
     rows = [
         (one.name, one.seconds.format(" ms", 1000, 1), format_bytes(one.weight_bytes_in_training)) for one in passes
     ]

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from nemo_ext.bench.device import now
-from nemo_ext.bench.report import table
-from nemo_ext.bench.timing import Spread
 from nemo_ext.data.nested import map_tensors
 from nemo_ext.data.prefetcher import Prefetcher
+from nemo_ext.measuring.device import now
+from nemo_ext.measuring.report import table
+from nemo_ext.measuring.timing import Spread
 
 WORKERS = 2
 WARM_UP_BATCHES = 4

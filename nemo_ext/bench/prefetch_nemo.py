@@ -11,7 +11,7 @@ from nemo.collections.asr.models import EncDecCTCModel
 from nemo_ext.bench.batching_model import small_recipe, utterances_of
 from nemo_ext.bench.prefetch import WARM_UP_BATCHES, WORKERS, Copied, Timing
 from nemo_ext.bench.training_step import ctc_step
-from nemo_ext.data.manifest import write_manifest
+from nemo_ext.formats.manifest import write_manifest
 
 _BATCH_SIZE = 8
 

@@ -6,23 +6,27 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from nemo_ext.callbacks.evaluation.families import scorer_for
-from nemo_ext.callbacks.evaluation.refusal import refusal
-from nemo_ext.callbacks.evaluation.scorer import UTTERANCES, Scorer
 from nemo_ext.callbacks.evaluation.sharding import check_loader, shard
-from nemo_ext.callbacks.loaders.hook import Layer, LoaderCallback
-from nemo_ext.callbacks.loaders.ranks import gathered, require_ddp
-from nemo_ext.callbacks.loaders.sources import flattened, validation_loaders
+from nemo_ext.callbacks.trainer.checkpoint import restart_validation
+from nemo_ext.callbacks.trainer.hook import Layer, LoaderCallback
+from nemo_ext.callbacks.trainer.ranks import gathered, require_ddp
+from nemo_ext.callbacks.trainer.sources import flattened, validation_loaders
 from nemo_ext.data.totals import Totals
+from nemo_ext.families import family_of
+from nemo_ext.families.scorer import UTTERANCES, Scorer, refusal, unknown_family
 
 
 class ExactEvaluation(LoaderCallback):
-    """Makes NeMo's validation and test metrics independent of the number of ranks and the batch size."""
+    """Makes NeMo's validation and test metrics independent of the number of ranks and the batch size.
+
+    Example:
+        Trainer(devices=8, callbacks=[ExactEvaluation()]).validate(model)
+    """
 
     layer = Layer.BATCHING
 
     def __init__(self) -> None:
-        self._run: _Run | None = None
+        self._evaluation: _Evaluation | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The first validation may be hours away.
@@ -32,10 +36,7 @@ class ExactEvaluation(LoaderCallback):
                 check_loader(loader)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Lightning validates again after resuming, but would skip as many batches as it had scored before.
-        progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.val_loop.batch_progress")
-        if progress is not None:
-            progress["current"] = dict.fromkeys(progress["current"], 0)
+        restart_validation(checkpoint)
 
     def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
         if trainer.training or trainer.predicting:
@@ -44,10 +45,10 @@ class ExactEvaluation(LoaderCallback):
         return shard(trainer, loader)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._run = _Run(scorer_for(pl_module, "val"), flattened(trainer.val_dataloaders))
+        self._evaluation = _Evaluation(_scorer_for(pl_module, "val"), flattened(trainer.val_dataloaders))
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._run = _Run(scorer_for(pl_module, "test"), flattened(trainer.test_dataloaders))
+        self._evaluation = _Evaluation(_scorer_for(pl_module, "test"), flattened(trainer.test_dataloaders))
 
     def on_validation_batch_end(
         self,
@@ -58,8 +59,8 @@ class ExactEvaluation(LoaderCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        assert self._run is not None
-        self._run.add(outputs, batch, batch_idx, dataloader_idx)
+        assert self._evaluation is not None
+        self._evaluation.add(outputs, batch, batch_idx, dataloader_idx)
 
     on_test_batch_end = on_validation_batch_end
 
@@ -71,20 +72,20 @@ class ExactEvaluation(LoaderCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)
-        if self._run is not None:
-            self._run.close()
-            self._run = None
+        if self._evaluation is not None:
+            self._evaluation.close()
+            self._evaluation = None
 
     def _replace(self, trainer: Trainer, step_outputs: list[Any]) -> None:
         """The model's hook runs next, and finds one step for each set: the same on every rank."""
-        run, self._run = self._run, None
-        assert run is not None
-        run.close()
-        whole_sets = run.whole_set_outputs(trainer)
+        evaluation, self._evaluation = self._evaluation, None
+        assert evaluation is not None
+        evaluation.close()
+        whole_sets = evaluation.whole_set_outputs(trainer)
         step_outputs[:] = whole_sets if len(whole_sets) > 1 else whole_sets[0]
 
 
-class _Run:
+class _Evaluation:
     """One pass over the evaluation sets."""
 
     def __init__(self, scorer: Scorer, shards: list[Any]) -> None:
@@ -107,6 +108,12 @@ class _Run:
         self._undo.close()
 
 
+def _scorer_for(model: LightningModule, prefix: str) -> Scorer:
+    if (family := family_of(model)) is None:
+        raise unknown_family(model)
+    return family.scorer(prefix)
+
+
 def _check_model(trainer: Trainer, prefix: str) -> None:
     require_ddp(trainer, "ExactEvaluation")
-    scorer_for(trainer.lightning_module, prefix)
+    _scorer_for(trainer.lightning_module, prefix)

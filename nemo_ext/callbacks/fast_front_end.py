@@ -11,7 +11,11 @@ from nemo_ext.ops.backend import check_backend
 
 
 class FastFrontEnd(YamlCallback):
-    """Swap in the fused preprocessor and the fast SpecAugment before training starts. Arguments as for `accelerate`."""
+    """Swap in the fused preprocessor and the fast SpecAugment before training starts. Arguments as for `accelerate`.
+
+    Example:
+        Trainer(callbacks=[FastFrontEnd(spec_augment={"legacy_mode": True})]).fit(model)
+    """
 
     def __init__(self, backend: str | None = None, spec_augment: Mapping[str, Any] | None = None) -> None:
         self.backend = None if backend is None else check_backend(backend)

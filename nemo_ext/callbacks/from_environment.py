@@ -1,11 +1,12 @@
 """Lightning's `callbacks_factory` entry point. Every Trainer calls it, so it stays light until it has work."""
 
-import difflib
 import os
 from typing import Any
 
-from nemo_ext.collection import CLASSES, PREFIX
+from nemo_ext.checks import closest
+from nemo_ext.collection import CLASSES
 from nemo_ext.errors import InputError
+from nemo_ext.replacements import PREFIX
 
 VARIABLE = "NEMO_EXT_CALLBACKS"
 
@@ -19,7 +20,7 @@ def callbacks_from_environment() -> list[Any]:
     from lightning.pytorch import Callback
     from nemo.core.classes.common import safe_instantiate
 
-    from nemo_ext.config_files import read_yaml
+    from nemo_ext.formats.config_files import read_yaml
 
     try:
         entries = read_yaml(path)
@@ -36,7 +37,7 @@ def callbacks_from_environment() -> list[Any]:
     for target in (str(entry["_target_"]) for entry in entries):
         # NeMo would call a misspelt name unsafe.
         if target.startswith((PREFIX, "nemo_ext.")) and target.removeprefix(PREFIX) not in CLASSES:
-            guess = difflib.get_close_matches(target.rpartition(".")[2], CLASSES, n=1, cutoff=0)[0]
+            guess = closest(target.rpartition(".")[2], CLASSES)
             raise InputError(f"{VARIABLE}: {path} lists {target}, which is unknown; did you mean {PREFIX}{guess}?")
     callbacks = [safe_instantiate(entry) for entry in entries]
     for entry, callback in zip(entries, callbacks, strict=True):

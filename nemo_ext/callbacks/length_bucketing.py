@@ -11,16 +11,17 @@ from nemo.utils import logging
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from nemo_ext.callbacks import loader_inspection as inspection
 from nemo_ext.callbacks.bucketing.loss_weights import StepWeights, why_not_weighted
-from nemo_ext.callbacks.bucketing.resume import align_progress
 from nemo_ext.callbacks.bucketing.schedule import clear_schedule_length, set_schedule_length
-from nemo_ext.callbacks.loaders import inspection
-from nemo_ext.callbacks.loaders.hook import Layer, LoaderCallback
-from nemo_ext.callbacks.loaders.ranks import gathered, require_ddp
-from nemo_ext.callbacks.loaders.sources import training_loaders
+from nemo_ext.callbacks.trainer.checkpoint import Position, align_progress, callback_state, has_progress
+from nemo_ext.callbacks.trainer.hook import Layer, LoaderCallback
+from nemo_ext.callbacks.trainer.ranks import gathered, require_ddp
+from nemo_ext.callbacks.trainer.sources import training_loaders
 from nemo_ext.data.batch_plan import BatchPlan, check_plan_options
 from nemo_ext.data.bucketed_loader import BucketedLoader
 from nemo_ext.errors import InputError, cannot_serve
+from nemo_ext.families import family_of
 
 _STATE_VERSION = 1
 
@@ -32,6 +33,9 @@ class LengthBucketing(LoaderCallback):
         batch_duration: the most seconds of audio in a rank's batch, padding included. None keeps the batch size.
         num_buckets: None fits the buckets to the data; 1 is plain shuffling.
         seed: of the batches. None follows `seed_everything`.
+
+    Example:
+        Trainer(callbacks=[LengthBucketing(batch_duration=600)]).fit(model)
     """
 
     layer = Layer.BATCHING
@@ -43,7 +47,7 @@ class LengthBucketing(LoaderCallback):
         self._planned_dataset: Any = None
         self._fingerprint: int | None = None
         self._run_seed = 0
-        self._resume_at: dict[str, int] | None = None
+        self._resume_at: Position | None = None
         self._loader: BucketedLoader | None = None
         self._weights: StepWeights | None = None
         self._schedule_is_set = False
@@ -82,14 +86,16 @@ class LengthBucketing(LoaderCallback):
         plan = self._plan if loader.dataset is self._planned_dataset else self._make_plan(trainer, loader)
         self._loader = BucketedLoader(loader, plan, seed=self._run_seed, rank=trainer.global_rank)
         # Now, because Lightning starts the workers before it calls `set_epoch`.
-        self._loader.load_state_dict(self._resume_at or {"epoch": trainer.current_epoch, "step": 0})
+        self._loader.start_at(*self._resume_at or Position(trainer.current_epoch, 0))
         self._resume_at = None
         return self._loader
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._loader is not None and trainer.world_size > 1:
             self._release_weights()
-            self._weights = StepWeights(pl_module, batch, self._loader.is_dummy(batch_idx))
+            family = family_of(pl_module)
+            assert family is not None
+            self._weights = StepWeights(family, batch, self._loader.is_dummy(batch_idx))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._weights is not None:
@@ -100,22 +106,16 @@ class LengthBucketing(LoaderCallback):
             return {}
         return {"version": _STATE_VERSION, "seed": self._run_seed, "plan": self._fingerprint}
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Lightning's counters hold the position. With a loader's state too, it would refuse the checkpoint in a run
-        # without this callback.
-        if self._fingerprint is not None:
-            checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
-
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._plan is None or "loops" not in checkpoint:
+        if self._plan is None or not has_progress(checkpoint):
             return
-        state = checkpoint["callbacks"].get(self.state_key, {})
+        state = callback_state(checkpoint, self.state_key)
         if state.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise InputError("The checkpoint's LengthBucketing state is from a later nemo_ext; upgrade nemo_ext.")
         if self.seed is None:
             self._run_seed = state.get("seed", self._run_seed)
         self._resume_at = align_progress(
-            checkpoint["loops"]["fit_loop"],
+            checkpoint,
             same_plan=(state.get("plan"), state.get("seed")) == (self._fingerprint, self._run_seed),
             steps=len(self._plan),
             accumulation=trainer.accumulate_grad_batches,

@@ -17,6 +17,9 @@ class OffloadAuxiliaryModels(PlacementPolicy, YamlCallback):
     Args:
         codec: whether to offload the codec. By default `model.offload.codec` says, and that defaults to true.
         validation_models: the same for the validation models and `model.offload.validation_models`.
+
+    Example:
+        Trainer(callbacks=[OffloadAuxiliaryModels(codec=False)]).fit(model)
     """
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:

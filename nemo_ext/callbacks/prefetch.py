@@ -10,10 +10,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from nemo.utils import logging
 from torch.utils.data import DataLoader
 
-from nemo_ext.callbacks.loaders.hook import Layer, LoaderCallback
-from nemo_ext.callbacks.loaders.sources import batch_limit, flattened
+from nemo_ext.callbacks.trainer.hook import Layer, LoaderCallback
+from nemo_ext.callbacks.trainer.sources import batch_limit, flattened
+from nemo_ext.checks import check_whole
 from nemo_ext.data.loader_wrapper import LoaderWrapper
-from nemo_ext.data.prefetcher import Prefetcher, check_depth
+from nemo_ext.data.prefetcher import Prefetcher
 
 
 class Prefetch(LoaderCallback):
@@ -21,12 +22,15 @@ class Prefetch(LoaderCallback):
 
     Args:
         depth: the most batches read ahead.
+
+    Example:
+        Trainer(callbacks=[Prefetch()]).fit(model)
     """
 
     layer = Layer.PREFETCH
 
     def __init__(self, depth: int = 2) -> None:
-        check_depth(depth)
+        check_whole("depth", depth, least=1)
         self.depth = depth
 
     def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:

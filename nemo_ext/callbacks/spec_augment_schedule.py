@@ -9,9 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 
 from nemo_ext.asr.spec_augment import FastSpecAugment
 from nemo_ext.callbacks.base import YamlCallback
+from nemo_ext.checks import check_share, is_whole
 from nemo_ext.errors import InputError
 from nemo_ext.ops.masks.sampler import MaskSampler
-from nemo_ext.ops.masks.settings import check_share
 
 
 class SpecAugmentSchedule(YamlCallback):
@@ -22,13 +22,16 @@ class SpecAugmentSchedule(YamlCallback):
     Args:
         steps: rising optimizer steps.
         strengths: the strength at each, from 0 to 1. It is linear between them and constant outside.
+
+    Example:
+        Trainer(callbacks=[SpecAugmentSchedule(steps=[0, 5000], strengths=[0, 1])]).fit(model)
     """
 
     def __init__(self, steps: Sequence[int], strengths: Sequence[float]) -> None:
         if not (isinstance(steps, Sequence) and isinstance(strengths, Sequence) and 0 < len(steps) == len(strengths)):
             raise InputError("give steps and strengths as two lists of one length, such as [0, 5000] and [0, 1].")
         self.steps, self.strengths = list(steps), list(strengths)
-        are_whole = all(isinstance(step, int) for step in self.steps)
+        are_whole = all(is_whole(step) for step in self.steps)
         if not are_whole or any(later <= earlier for earlier, later in itertools.pairwise(self.steps)):
             raise InputError(f"steps={self.steps} is not valid; give whole numbers in rising order.")
         for strength in self.strengths:

@@ -7,7 +7,7 @@ nemo_ext is not installed.
 import argparse
 from pathlib import Path
 
-from nemo_ext.cli._shared import show_only_our_warnings
+from nemo_ext.plumbing.quiet_nemo import show_only_our_warnings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from nemo_ext.checkpoints import convert
+    from nemo_ext.conversion.checkpoints import convert
 
     show_only_our_warnings()
     changed = convert(args.source, args.destination, args.to)

@@ -1,1 +1,1 @@
-"""Batch plans, dummy samples, prefetch and manifests, in plain torch."""
+"""Batch plans, evaluation shards and prefetch, in plain torch."""

@@ -4,13 +4,13 @@ import bisect
 import math
 import zlib
 from collections.abc import Iterator
-from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nemo_ext.checks import check_whole, is_number, require
 from nemo_ext.data.shares import share_of
-from nemo_ext.errors import InputError, is_number
+from nemo_ext.errors import InputError
 
 # An automatic bucket spans 3% in length, which leaves about half as much padding,
 _BUCKET_SPAN = 1.03
@@ -20,12 +20,13 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def check_plan_options(batch_duration: float | None, num_buckets: int | None, seed: int | None) -> None:
-    if batch_duration is not None and not (is_number(batch_duration, Real) and 0 < batch_duration < math.inf):
-        raise InputError(f"batch_duration={batch_duration!r} is not a duration; give seconds above 0, or null.")
-    if num_buckets is not None and not (is_number(num_buckets, int) and num_buckets >= 1):
-        raise InputError(f"num_buckets={num_buckets!r} is not a count; give a whole number from 1, or null.")
-    if seed is not None and not (is_number(seed, int) and seed >= 0):
-        raise InputError(f"seed={seed!r} is not a seed; give a whole number from 0, or null.")
+    if batch_duration is not None:
+        is_duration = is_number(batch_duration) and 0 < batch_duration < math.inf
+        require(is_duration, "batch_duration", batch_duration, "seconds above 0, or null")
+    if num_buckets is not None:
+        check_whole("num_buckets", num_buckets, least=1)
+    if seed is not None:
+        check_whole("seed", seed)
 
 
 class BatchPlan:

@@ -31,8 +31,6 @@ class PlanSampler(Sampler[list[int]]):
 class BucketedLoader(LoaderWrapper):
     """`loader`'s dataset, workers and collation, batched by `plan`. Its length is a whole epoch, even when resumed."""
 
-    _position: dict[str, int] | None = None
-
     def __init__(self, loader: DataLoader, plan: BatchPlan, *, seed: int, rank: int = 0) -> None:
         super().__init__(rebuilt(loader, batch_sampler=PlanSampler(plan, seed, rank)))
 
@@ -42,26 +40,12 @@ class BucketedLoader(LoaderWrapper):
         return self.loader.batch_sampler
 
     def __iter__(self) -> Iterator[Any]:
-        self._position = {"epoch": self.sampler.epoch, "step": self.sampler.first_step}
         batches = iter(self.loader)
         self.sampler.first_step = 0
-        return _counted(batches, self._position)
+        return batches
 
     def is_dummy(self, step: int) -> bool:
         return self.sampler.plan.is_dummy(step, self.sampler.rank)
 
-    def state_dict(self) -> dict[str, int]:
-        """The epoch and the number of its batches yielded, however far the workers have run ahead."""
-        if self._position is None or self._position["epoch"] != self.sampler.epoch:
-            return {"epoch": self.sampler.epoch, "step": self.sampler.first_step}
-        return dict(self._position)
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.sampler.epoch, self.sampler.first_step = state["epoch"], state["step"]
-        self._position = None
-
-
-def _counted(batches: Iterator[Any], position: dict[str, int]) -> Iterator[Any]:
-    for batch in batches:
-        position["step"] += 1
-        yield batch
+    def start_at(self, epoch: int, step: int) -> None:
+        self.sampler.epoch, self.sampler.first_step = epoch, step

@@ -46,7 +46,7 @@ class IndexedShard(LoaderWrapper):
         return step >= self._real_steps
 
 
-class _DealingSampler(Sampler[Any]):
+class _RoundRobinSampler(Sampler[Any]):
     def __init__(
         self, batches: Callable[[], Iterable[Any]], shrink: Callable[[Any], Any], rank: int, world_size: int
     ) -> None:
@@ -67,7 +67,7 @@ class _DealingSampler(Sampler[Any]):
                 yield self._shrink(dealt[0])
 
 
-class DealtShard(LoaderWrapper):
+class RoundRobinShard(LoaderWrapper):
     """One rank's part of a stream of batch descriptions, which `dataset[description]` turns into batches.
 
     Args:
@@ -85,7 +85,7 @@ class DealtShard(LoaderWrapper):
         rank: int,
         world_size: int,
     ) -> None:
-        sampler = _DealingSampler(batches, shrink, rank, world_size)
+        sampler = _RoundRobinSampler(batches, shrink, rank, world_size)
         super().__init__(rebuilt(loader, dataset, batch_size=None, sampler=sampler))
 
     def is_dummy(self, step: int) -> bool:

@@ -12,17 +12,13 @@ from typing import Any
 
 import torch
 
+from nemo_ext.checks import check_whole
 from nemo_ext.data.loader_wrapper import LoaderWrapper
 from nemo_ext.data.transfer import Transfer
-from nemo_ext.errors import InputError, is_number
+from nemo_ext.errors import InputError
 
 _END = object()
 _THREAD_NAME = "nemo_ext-prefetch"
-
-
-def check_depth(depth: int) -> None:
-    if not is_number(depth, int) or depth < 1:
-        raise InputError(f"depth={depth!r} is not a number of batches to read ahead; use a whole number, 1 or more.")
 
 
 class Prefetcher(LoaderWrapper):
@@ -36,13 +32,17 @@ class Prefetcher(LoaderWrapper):
         loader: a DataLoader, or any other iterable of batches.
         device: where the tensors go.
         depth: the most batches taken from the loader and not yet yielded.
+
+    Example:
+        for batch in Prefetcher(loader, "cuda"):
+            step(batch)
     """
 
     _device = torch.device("cpu")
     _depth = 2
     # Set by a caller that will stop early: later batches are read only when asked for.
     _expected_batches: Callable[[], float] | None = None
-    _current: "weakref.ref[_Pass] | None" = None
+    _current: "weakref.ref[_PrefetchingIterator] | None" = None
 
     def __new__(cls, loader: Iterable[Any] = (), *args: Any, **kwargs: Any) -> "Prefetcher":
         # Lightning tells a stateful loader by its methods, so only the wrapper of one may have them.
@@ -50,7 +50,7 @@ class Prefetcher(LoaderWrapper):
         return super().__new__(_StatefulPrefetcher if stateful and cls is Prefetcher else cls)
 
     def __init__(self, loader: Iterable[Any], device: torch.device | str | int, depth: int = 2) -> None:
-        check_depth(depth)
+        check_whole("depth", depth, least=1)
         super().__init__(loader)
         self._depth = depth
         self._device = torch.device(device)
@@ -67,7 +67,7 @@ class Prefetcher(LoaderWrapper):
         expected_batches = math.inf if self._expected_batches is None else self._expected_batches()
         if not has_workers and self._device.type == "cpu":
             expected_batches = 0  # Nothing could overlap, and reading ahead would only reorder random draws.
-        started = _Pass(self, source, has_workers, expected_batches)
+        started = _PrefetchingIterator(self, source, has_workers, expected_batches)
         self._current = weakref.ref(started)
         return started
 
@@ -134,7 +134,7 @@ class _Reader:
         self._source = None
 
 
-class _Pass(Iterator[Any]):
+class _PrefetchingIterator(Iterator[Any]):
     """One pass over the loader."""
 
     def __init__(self, owner: Prefetcher, source: Iterator[Any], has_workers: bool, expected_batches: float) -> None:

@@ -1,6 +1,5 @@
 """Copying a batch to a device on one thread, for use on another."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_ext.data.nested import map_tensors
+from nemo_ext.plumbing.streams import side_stream
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Transfer:
             tensors.append(tensor.to(device, non_blocking=True))
             return tensors[-1]
 
-        stream = _side_stream(device)
+        stream = side_stream(device, "batches")
         with torch.cuda.device(device), torch.cuda.stream(stream):
             return cls(map_tensors(batch, upload), stream.record_event(), tensors)
 
@@ -52,9 +52,3 @@ class Transfer:
 def _pinned(tensor: Tensor) -> Tensor:
     # `pin_memory()` keeps the strides, and so fails on an expanded tensor.
     return tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good: the allocator keeps a pool for each stream, so a stream for each epoch would strand memory."""
-    return torch.cuda.Stream(device)

@@ -1,16 +1,12 @@
 """Host-to-device copies, and the time they take."""
 
-import functools
 import time
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+from nemo_ext.plumbing.streams import side_stream
 
 
 class Copier:
@@ -34,7 +30,7 @@ class Copier:
             self._seconds += time.perf_counter() - started
             return
 
-        current, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
+        current, side = torch.cuda.current_stream(self._device), side_stream(self._device, "weights")
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         side.wait_stream(current)  # Queued kernels may still be using the targets' memory.
         try:

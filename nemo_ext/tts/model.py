@@ -11,8 +11,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from nemo.collections.tts.models import EasyMagpieTTSModel
 from omegaconf import DictConfig, open_dict
 
+from nemo_ext.replacements import EMTTS_TARGET
 from nemo_ext.tts import options
-from nemo_ext.tts.conversion import FAST_TARGET
 from nemo_ext.tts.placement import PlacementPolicy
 from nemo_ext.tts.user_speech import UserSpeechEasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models
@@ -34,6 +34,9 @@ class OffloadedEasyMagpieTTSModel(_Base):
         eval_models.asr, eval_models.speaker, eval_models.whisper: a model name or a local path. They default to
             NeMo's choices, and are loaded when a trainer sets up, never by `restore_from`.
         use_multiturn_dataset, condition_on_user_speech, mask_user_on_loss: as on NeMo's main branch.
+
+    Example:
+        trainer.fit(OffloadedEasyMagpieTTSModel(recipe.model, trainer))
     """
 
     def __init__(self, cfg: DictConfig, trainer: Trainer | None = None) -> None:
@@ -46,7 +49,7 @@ class OffloadedEasyMagpieTTSModel(_Base):
             hidden += ["train_ds", "validation_ds", "test_ds"]
         cfg = copy.deepcopy(cfg)
         with open_dict(cfg):
-            cfg.target = FAST_TARGET  # NeMo would write this module's path, which its allow-list refuses to restore.
+            cfg.target = EMTTS_TARGET  # NeMo would write this module's path, which its allow-list refuses to restore.
             held_back = {key: cfg.pop(key) for key in hidden if key in cfg}
         super().__init__(cfg=cfg, trainer=trainer)
         with open_dict(self._cfg):

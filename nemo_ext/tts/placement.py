@@ -7,10 +7,11 @@ from nemo.collections.tts.models import EasyMagpieTTSModel, EasyMagpieTTSModelOn
 from nemo.core.classes import ModelPT
 from nemo.utils import logging
 
+from nemo_ext.checks import check_flag
 from nemo_ext.errors import InputError
 from nemo_ext.offload import OffloadedModule, OffloadStats, format_bytes
+from nemo_ext.tts.auxiliary_models import AuxiliaryModelOffloader
 from nemo_ext.tts.batches import needs_codec
-from nemo_ext.tts.custody import Custody
 from nemo_ext.tts.options import offload_options
 
 
@@ -29,9 +30,8 @@ class PlacementPolicy(Callback):
         given = {"codec": codec, "validation_models": validation_models}
         self._switches = {name: value for name, value in given.items() if value is not None}
         for name, value in self._switches.items():
-            if not isinstance(value, bool):
-                raise InputError(f"{type(self).__name__}: {name} is {value!r}; give true or false.")
-        self._custody: Custody | None = None
+            check_flag(name, value)
+        self._offloader: AuxiliaryModelOffloader | None = None
         self._in_training_batch = False
         self._epoch_needs_codec = False
         self._reported = OffloadStats()
@@ -51,7 +51,7 @@ class PlacementPolicy(Callback):
         if device.type == "cpu":
             logging.info("Offloading does nothing: this run is on the CPU, so there is no device memory to free.")
             return
-        if Custody.holds(pl_module):
+        if AuxiliaryModelOffloader.holds(pl_module):
             return
         if switches["validation_models"] and isinstance(pl_module, EasyMagpieTTSModelOnlinePO):
             logging.info("The validation models stay on the device: online preference optimization trains on them.")
@@ -60,11 +60,11 @@ class PlacementPolicy(Callback):
         # The model's own `setup` comes after a callback's, too late for what it loads to be taken here.
         if hasattr(pl_module, "attach_validation_models"):
             pl_module.attach_validation_models(stage)
-        self._custody = Custody(pl_module, device)
+        self._offloader = AuxiliaryModelOffloader(pl_module, device)
         if switches["codec"]:
-            self._custody.take_codec(lambda: self._fetch_codec(pl_module))
+            self._offloader.take_codec(lambda: self._fetch_codec(pl_module))
         if switches["validation_models"]:
-            self._custody.take_validation_models(self._refuse_use_in_training)
+            self._offloader.take_validation_models(self._refuse_use_in_training)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # NeMo's main branch encodes silence in this hook, and keeps the codes wherever the codec is at the time.
@@ -124,15 +124,15 @@ class PlacementPolicy(Callback):
 
     @property
     def _codec(self) -> OffloadedModule | None:
-        return self._custody.codec if self._custody else None
+        return self._offloader.codec if self._offloader else None
 
     @property
     def _validation_models(self) -> list[OffloadedModule]:
-        return self._custody.validation_models if self._custody else []
+        return self._offloader.validation_models if self._offloader else []
 
     @property
     def _held(self) -> list[OffloadedModule]:
-        return self._custody.held if self._custody else []
+        return self._offloader.held if self._offloader else []
 
     def _fetch_codec(self, model: LightningModule) -> None:
         assert self._codec is not None
@@ -155,8 +155,8 @@ class PlacementPolicy(Callback):
             )
 
     def _release(self) -> None:
-        custody, self._custody = self._custody, None
+        offloader, self._offloader = self._offloader, None
         self._in_training_batch = self._epoch_needs_codec = False
         self._reported = OffloadStats()
-        if custody:
-            custody.release()
+        if offloader:
+            offloader.release()

@@ -20,6 +20,7 @@ from omegaconf import DictConfig, open_dict
 from torch import Tensor
 
 from nemo_ext.errors import InputError
+from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.tts import options
 from nemo_ext.tts.batches import USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS, Batch, holds_user_turn
 from nemo_ext.tts.conversation_dataset import ConversationDataset
@@ -72,11 +73,11 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
     # Training and validation
 
     def training_step(self, batch: Batch, batch_idx: int) -> Any:
-        with self._hearing(batch):
+        with self._conditioned_on_user(batch):
             return super().training_step(batch, batch_idx)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Any:
-        with self._hearing(batch):
+        with self._conditioned_on_user(batch):
             return super().validation_step(batch, batch_idx)
 
     def prepare_text_channel_embeddings(self, text: Tensor, text_lens: Tensor, delay: Tensor, **rest: Any) -> Any:
@@ -122,11 +123,8 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
         turn = self._load_audio_for_inference(user_audio_file_path, self.sample_rate)
         if turn.shape[1] < self._samples_per_step:
             raise InputError(f"{user_audio_file_path} is shorter than one step ({self._samples_per_step} samples).")
-        self._opening_turn = turn
-        try:
+        with overridden(self, "_opening_turn", turn):
             audio, lengths = super().do_tts(*args, **kwargs)
-        finally:
-            self._opening_turn = None
         waited = self._steps_of(turn) * self._samples_per_step * self.output_sample_rate // self.sample_rate
         return audio[:, waited:], (lengths - waited).clamp(min=0)
 
@@ -139,7 +137,7 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
         elif self._dialogue:
             # Validation's fixed limit suits one utterance and would cut a conversation short.
             max_decoder_steps += batch["text"].shape[1]
-        with torch.no_grad(), self._hearing(batch):
+        with torch.no_grad(), self._conditioned_on_user(batch):
             return super().infer_batch(batch, max_decoder_steps, *args, **kwargs)
 
     def _prepare_streaming_input(self, state: Any, text_tokens: Tensor | None, force_dropout_text: bool) -> Any:
@@ -176,14 +174,12 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
     # The user's channel
 
     @contextmanager
-    def _hearing(self, batch: Batch) -> Iterator[None]:
-        outer = self._dialogue
-        if self._is_multi_turn and not (outer and outer.batch is batch):
-            self._dialogue = _Dialogue(batch, self._user_channel(batch))
-        try:
+    def _conditioned_on_user(self, batch: Batch) -> Iterator[None]:
+        dialogue = self._dialogue
+        if self._is_multi_turn and not (dialogue and dialogue.batch is batch):
+            dialogue = _Dialogue(batch, self._user_channel(batch))
+        with overridden(self, "_dialogue", dialogue):
             yield
-        finally:
-            self._dialogue = outer
 
     def _user_channel(self, batch: Batch) -> Tensor | None:
         if not (options.conditions_on_user_speech(self.cfg) and holds_user_turn(batch)):

@@ -9,8 +9,8 @@ from nemo.utils.exp_manager import configure_no_restart_validation_training_loop
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from nemo_ext import ExactEvaluation, LengthBucketing, Prefetch
-from nemo_ext.data.synthetic_speech import write_corpus
 from nemo_ext.errors import InputError
+from nemo_ext.testing.synthetic_speech import write_corpus
 from tests.support import tiny_emtts
 from tests.support.emtts_sets import emtts_data, with_phonemes, write_emtts_manifest
 from tests.support.evaluation_sets import read_entries, write_entries

@@ -7,8 +7,9 @@ import torch
 from nemo.collections.asr.models import ASRModel
 
 from nemo_ext.bench.contenders import ASR_RECIPE, AgainstReference, noise_batch, tts_recipe
-from nemo_ext.bench.launch_counts import Counts, count, count_steps
-from nemo_ext.data.manifest import read_manifest, write_manifest
+from nemo_ext.bench.launch_counts import count_steps
+from nemo_ext.formats.manifest import read_manifest, write_manifest
+from nemo_ext.measuring.counts import Counts, count
 
 
 def test_the_demo_trains_on_a_users_speech_in_any_script(nemo_ext, corpus, tmp_path):

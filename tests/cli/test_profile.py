@@ -5,12 +5,13 @@ import pytest
 import torch
 from nemo.utils.trainer_utils import resolve_trainer_cfg
 
-from nemo_ext.bench.profile.measure import BUCKETING, FRONT_END, PREFETCH, STOCK, Profile, Run
-from nemo_ext.bench.profile.step_clock import PHASES, Pass
-from nemo_ext.bench.profile.summary import advice
-from nemo_ext.cli.profile import _as_override
-from nemo_ext.data.manifest import read_manifest
-from nemo_ext.recipes import load_recipe
+from nemo_ext.formats.manifest import read_manifest
+from nemo_ext.formats.recipes import load_recipe
+from nemo_ext.replacements import REPLACEMENTS
+from nemo_ext.tools.profile.command import _as_override
+from nemo_ext.tools.profile.measure import BUCKETING, FRONT_END, PREFETCH, STOCK, Profile, SetupTimings
+from nemo_ext.tools.profile.step_clock import PHASES, TimedSteps
+from nemo_ext.tools.profile.summary import advice
 from tests.support.small_model import RECIPE, TINY, small_model
 
 QUICK = ["--steps", 2, "--rounds", 1]
@@ -48,9 +49,9 @@ def test_a_fine_tuning_recipe_brings_its_model(nemo_ext, corpus, tmp_path):
 
 
 def run_of(*forward_seconds, front_end=0.0):
-    return Run(
+    return SetupTimings(
         [
-            Pass(dict.fromkeys(PHASES, 0.0) | {"forward": each, "front end": front_end}, 1, 100, 100)
+            TimedSteps(dict.fromkeys(PHASES, 0.0) | {"forward": each, "front end": front_end}, 1, 100, 100)
             for each in forward_seconds
         ]
     )
@@ -66,7 +67,7 @@ def test_only_what_helped_in_every_round_is_offered_and_the_overrides_work(loads
     }
     own = _as_override({"_target_": "nemo.collections.ext.SpecAugmentSchedule", "steps": [0, 9], "strengths": [0, 1]})
     profile = Profile(runs, {}, torch.device("cpu"), 16000, {})
-    text = advice(profile, loads_its_model=loads_its_model, augments=True, kept_callbacks=[own])
+    text = advice(profile, loads_its_model=loads_its_model, swapped=list(REPLACEMENTS[:2]), kept_callbacks=[own])
     assert "LengthBucketing helps: it saved 20.0% to 30.0%" in text and "Prefetch would not clearly help" in text
     assert "compare held-out loss" in text
     overrides = shlex.split(text.partition("Overrides to paste:")[2].replace("\\\n", ""))

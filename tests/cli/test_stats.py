@@ -9,7 +9,7 @@ import yaml
 from nemo.collections.asr.data.audio_to_text import AudioToCharDataset
 from nemo.collections.asr.models import ASRModel
 
-from nemo_ext.data.manifest import Utterance, read_manifest, write_manifest
+from nemo_ext.formats.manifest import Utterance, read_manifest, write_manifest
 from tests.support.parity import featurize, stock
 from tests.support.processes import python
 from tests.support.signals import padded, speech

@@ -15,12 +15,12 @@ def bucketed(workers):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: Prefetcher(loader, "cpu")])
-def test_a_loader_resumes_from_its_own_state_before_set_epoch(workers, wrap):
+def test_a_loader_starts_where_it_is_told_before_set_epoch(workers, wrap):
     whole, first, second = bucketed(0), wrap(bucketed(workers)), wrap(bucketed(workers))
     for loader in (whole, first):
         loader.sampler.set_epoch(3)
     seen = list(itertools.islice(first, 3))
-    second.load_state_dict(first.state_dict())
+    second.start_at(epoch=3, step=3)
     rest = iter(second)
     second.sampler.set_epoch(3)
     assert seen + list(rest) == list(whole)

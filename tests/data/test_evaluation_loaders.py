@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from nemo_ext.data.evaluation_loaders import DealtShard, IndexedShard, PaddedShard
+from nemo_ext.data.evaluation_loaders import IndexedShard, PaddedShard, RoundRobinShard
 from nemo_ext.data.totals import Totals
 
 
@@ -34,7 +34,9 @@ def test_shards_hold_each_item_once_in_equally_many_steps(count, batch_size, wor
     assert real_items([IndexedShard(loader, batch_size=batch_size, durations=items, **at) for at in places]) == items
 
     stream = [items[start : start + batch_size] for start in range(0, count, batch_size)]
-    assert real_items([DealtShard(loader, Echo(), lambda: stream, lambda b: b[:1], **at) for at in places]) == items
+    assert (
+        real_items([RoundRobinShard(loader, Echo(), lambda: stream, lambda b: b[:1], **at) for at in places]) == items
+    )
 
     padded = [PaddedShard(stream[rank::world_size], len(stream[::world_size]), spare=[0]) for rank in range(world_size)]
     assert real_items(padded) == items

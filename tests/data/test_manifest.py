@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
-from nemo_ext.data.manifest import MAX_ENTRY_CHARACTERS, Utterance, read_manifest, sample_of, write_manifest
 from nemo_ext.errors import InputError
+from nemo_ext.formats.manifest import MAX_ENTRY_CHARACTERS, Utterance, read_manifest, sample_of, write_manifest
 from tests.support.processes import python
 
 ROWS = [
@@ -50,7 +50,6 @@ FORMS = {
     "no last newline": lines().rstrip(),
     "array": json.dumps(ROWS),
     "indented array": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
-    "indented objects": lines(indent=2),
     "gzip": gzip.compress(lines().encode("utf-8-sig")),
     "quoted numbers": lines([ROWS[0] | {"duration": "1.5"}, ROWS[1] | {"duration": " 2 ", "offset": "0.25"}]),
     "null offset": lines([ROWS[0] | {"offset": None}, ROWS[1]]),
@@ -66,7 +65,9 @@ def test_every_form_reads_as_the_clean_file_does(folder, form):
 
 def test_any_script_reads_and_writes_under_an_ascii_locale(folder):
     read(folder, lines())
-    script = "import sys; from nemo_ext.data.manifest import *; write_manifest(sys.argv[2], read_manifest(sys.argv[1]))"
+    script = (
+        "import sys; from nemo_ext.formats.manifest import *; write_manifest(sys.argv[2], read_manifest(sys.argv[1]))"
+    )
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     python("-c", script, folder / "m.json", folder / "copy.json", env=locale)
     assert list(read_manifest(folder / "copy.json")) == expected(folder)
@@ -114,8 +115,8 @@ def test_a_bad_entry_is_refused_with_file_line_and_cause(folder, line, cause):
     [
         ("", "has no entries"),
         ("[]", "has no entries"),
-        (json.dumps(ROWS)[:-1], "never closed"),
-        (json.dumps(ROWS) * 2, "text follows"),
+        (json.dumps(ROWS)[:-1], "line 1: not valid JSON"),
+        (json.dumps(ROWS) * 2, "line 1: not valid JSON .Extra data"),
         (gzip.compress(lines().encode())[:-5], "cut short"),
     ],
 )
@@ -124,14 +125,19 @@ def test_a_bad_file_is_refused(folder, content, cause):
         read(folder, content)
 
 
-def test_a_long_array_on_one_line_streams_in_bounded_memory(folder):
-    (folder / "m.json").write_text(json.dumps([ROWS[1] | {"text": "x" * 20_000}] * 2000))
+def test_json_lines_stream_in_bounded_memory(folder):
+    (folder / "m.json").write_text(lines([ROWS[1] | {"text": "x" * 20_000}] * 2000))
     tracemalloc.start()
     try:
         assert len(sample_of(read_manifest(folder / "m.json"), 5)) == 5
         assert tracemalloc.get_traced_memory()[1] < 15e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_bad_item_of_an_array_is_named_by_its_line(folder):
+    with pytest.raises(InputError, match=r"m\.json, line 9: duration is -1"):
+        read(folder, "\n" + json.dumps([ROWS[0], ROWS[1] | {"duration": -1}], indent=2))
 
 
 def test_a_failed_write_leaves_the_old_file(folder):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from nemo_ext.bench import offload
-from nemo_ext.bench.timing import Spread
 from tests.support.simulated_device_or_cuda import on_second_device
 
 MIB = 2**20
@@ -46,13 +45,6 @@ def test_on_a_device_it_times_all_three_contenders(device):
     assert result.bytes_saved == pytest.approx(0.02 * 2845 * MIB, rel=0.1)
     assert min(result.times.ours.low, result.times.one_pinned_copy.low, result.times.round_trip.low) > 0
     assert "Added to a pass" in offload.describe([result])
-
-
-def test_a_missed_target_is_called_missed():
-    times = offload.Times(*(Spread.of([value]) for value in (1.3, 1.0, 3.9, 1.3, 3.0)))
-    described = offload.describe([offload.Result("codec", 1, 1, 1, 1, 0, times)])
-    assert "1.30 (1.30 to 1.30): missed" in described
-    assert "3.00 (3.00 to 3.00): met" in described
 
 
 @pytest.mark.parametrize("option", ["--rounds", "--scale"])

@@ -7,10 +7,11 @@ import torch
 
 from nemo_ext import normalize_batch
 from nemo_ext.bench.contenders import triangular_filters
-from nemo_ext.ops import backend
+from nemo_ext.ops import backend, op
 from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.log_mel.options import LogMelOptions
 from nemo_ext.ops.normalize.options import PER_FEATURE
+from nemo_ext.ops.probe_tools import expect_same_gradients
 from tests.support.signals import noise
 
 FEATURES, LENGTHS = noise(2, 3, 50), torch.tensor([50, 50])
@@ -19,9 +20,10 @@ EXPECTED = (FEATURES - FEATURES.mean(2, keepdim=True)) / (FEATURES.std(2, keepdi
 
 @pytest.fixture(autouse=True)
 def first_use(monkeypatch):
-    monkeypatch.setattr(backend, "_choices", {})
-    monkeypatch.setattr(backend, "_failures", {})
-    backend._say_once.cache_clear()
+    for each in op.all_ops():
+        monkeypatch.setattr(each, "_choices", {})
+        monkeypatch.setattr(each, "_failures", {})
+    op._say_once.cache_clear()
 
 
 @pytest.fixture
@@ -29,13 +31,14 @@ def kernel_target(target, monkeypatch):
     """A kernel that `auto` would pick; the interpreter stands in for a GPU."""
     if target.backend == "torch":
         pytest.skip("the reference is not checked against itself")
-    monkeypatch.setitem(backend._NATIVE, target.device, target.backend)
+    monkeypatch.setitem(backend.NATIVE_BACKENDS, target.device, target.backend)
     return target
 
 
 def break_kernel(monkeypatch, target, fault):
-    name = f"nemo_ext.ops.normalize.{backend._MODULES[target.backend]}"
+    name = f"nemo_ext.ops.normalize.{'cpu' if target.backend == 'numba' else 'cuda'}"
     if fault == "missing":
+        monkeypatch.delattr(name, raising=False)
         monkeypatch.setitem(sys.modules, name, None)
     elif fault == "wrong":
         monkeypatch.setattr(f"{name}.normalize", lambda features, *_: (features, features))
@@ -116,3 +119,17 @@ def test_triton_refuses_cpu_tensors_outside_the_interpreter(monkeypatch):
 def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match="use one of auto, numba, triton, torch"):
         front_end("cpu", "cuda")
+
+
+def test_one_kernels_failure_leaves_the_other_ops_on_theirs(kernel_target, monkeypatch):
+    break_kernel(monkeypatch, kernel_target, "wrong")
+    with pytest.warns(UserWarning, match="disagrees"):
+        normalize_batch(FEATURES.to(kernel_target.device), LENGTHS, "per_feature")
+    assert front_end(kernel_target.device, kernel_target.backend).isfinite().all()
+
+
+@torch.inference_mode()
+def test_a_probe_finds_a_wrong_gradient_behind_a_right_result():
+    expect_same_gradients(lambda x: x * x, torch.square, [FEATURES])
+    with pytest.raises(AssertionError, match="off by"):
+        expect_same_gradients(lambda x: x * x.detach(), torch.square, [FEATURES])

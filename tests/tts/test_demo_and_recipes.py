@@ -17,7 +17,7 @@ from lightning.pytorch import Trainer
 from transformers import ByT5Tokenizer
 
 from nemo_ext.cli.main import main
-from nemo_ext.files import recipe_path
+from nemo_ext.formats.files import recipe_path
 from tests.support.tiny_emtts import assets
 from tests.tts.conversations import TURNS, UTTERANCE, conversation, write_shar
 

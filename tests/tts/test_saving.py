@@ -5,9 +5,9 @@ import torch
 from nemo.core.classes import ModelPT
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
-from nemo_ext.checkpoints import convert
+from nemo_ext.conversion.checkpoints import convert
+from nemo_ext.conversion.emtts import to_fast, to_stock
 from nemo_ext.errors import InputError
-from nemo_ext.tts.conversion import to_fast, to_stock
 from tests.support.simulated_device_or_cuda import on_second_device
 from tests.support.tiny_emtts import CONVERTER, MULTI_TURN, Stock, build_model, loader, make_batch, make_trainer
 from tests.support.tiny_emtts_on_device import auxiliary_models, trainer_on

@@ -1,85 +1,82 @@
 """Weighting each rank's gradient so that DDP's average is the gradient of one process on the real utterances.
 
+A rank's loss term is a mean, `sum / count`. One process would compute `all ranks' sums / all ranks' counts`, and DDP
+divides by the number of ranks, so the term's gradient is multiplied by
+
+    weight = ranks * count_share * coverage
+
+`count_share` is the rank's count over all the ranks' counts: 0 on a dummy batch. `coverage` is the share of the
+utterances on ranks that computed the term at all; EMTTS drops its phoneme loss on random ranks, and the others must
+not make up for that. A summed term has `weight = ranks`.
+
+The whole loss gets the weight of a term that counts utterances, and any other term the ratio of its own weight to that.
 Hooks scale the gradients and leave the loss values alone, so logs keep their meaning.
 """
 
-import functools
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
-from nemo_ext.callbacks.loaders import losses
+from nemo_ext.errors import cannot_serve
+from nemo_ext.families import family_of
+from nemo_ext.families.base import Denominator, Family
 
 
-def why_not_weighted(model: nn.Module) -> str | None:
-    if losses.is_emtts(model):
-        return None
-    if losses.is_ctc_or_transducer(model):
-        return losses.why_not_a_known_reduction(model)
-    return f"it cannot tell what the loss of {type(model).__name__} divides by, and so cannot weight the ranks"
+def why_not_weighted(model: object) -> str | None:
+    if (family := family_of(model)) is None:
+        return f"it cannot tell what the loss of {type(model).__name__} divides by, and so cannot weight the ranks"
+    return family.why_loss_is_unknown()
 
 
 class StepWeights:
-    """The weights of one training step. Create it before the forward pass.
+    """The weights of one training step. Create it before the forward pass."""
 
-    The whole loss is weighted by the rank's share of the utterances. A term that divides by something else, as one
-    half of a hybrid loss may, gets a correction on top.
-    """
-
-    def __init__(self, model: nn.Module, batch: Any, is_dummy: bool) -> None:
-        self._is_dummy = is_dummy
-        self._undo = ExitStack()
+    def __init__(self, family: Family, batch: Any, is_dummy: bool) -> None:
+        self._family, self._is_dummy = family, is_dummy
+        self._utterances = family.utterances(batch)
+        self._terms = {term.name: term for term in family.loss_terms()}
+        self._counts: dict[str, Tensor] = {}
         self._corrections: dict[str, Tensor] = {}
-        self._summed: list[str] = []
-        # Every rank lists the same terms, even one that it does not compute in this step.
-        self._denominators: dict[str, Tensor | int] = {}
-        if losses.is_emtts(model):
-            self._utterances = len(batch["text_lens"])
-            self._denominators = {losses.EMTTS_AUDIO_LOSS: 0, losses.EMTTS_PHONEME_LOSS: 0}
-            losses.watch_emtts_losses(model, self._on_masked_loss, self._undo)
-            return
-        self._utterances = len(batch[3])
-        for name, module in losses.loss_modules(model).items():
-            if (reduction := losses.reduction_of(module)) == losses.TOKEN_MEAN:
-                self._denominators[name] = batch[3].sum()
-            elif reduction == losses.SUM:
-                self._summed.append(name)
-            else:
-                continue
-            self._undo.enter_context(module.register_forward_hook(functools.partial(self._on_loss_module, name)))
+        self._undo = ExitStack()
+        self._undo.enter_context(family.watching_losses(self._on_term))
 
     def apply(self, loss: Tensor) -> None:
         """Call on every rank between the forward and the backward pass. The counts never leave the device."""
         self.close()
-        count = functools.partial(torch.as_tensor, dtype=torch.float32, device=loss.device)
-        utterances = count(self._utterances)
-        rows = [torch.stack([utterances, utterances])]
-        for denominator in map(count, self._denominators.values()):
-            rows.append(torch.stack([denominator, utterances * (denominator > 0)]))
-        own = torch.stack(rows) * (not self._is_dummy)
-        total = own.clone()
-        distributed.all_reduce(total)
-        shares = own[:, 0] / total[:, 0].clamp(min=1)
-        # EMTTS drops its phoneme loss on random ranks. The others must not make up for it.
-        shares = shares * total[:, 1] / total[0, 1]
-        per_share = torch.where(shares[0] > 0, 1 / shares[0], 0)
-        self._corrections = dict(zip(self._denominators, shares[1:] * per_share, strict=True))
-        self._corrections.update(dict.fromkeys(self._summed, per_share))
-        weight = shares[0] * distributed.get_world_size()
+        if reason := self._family.why_reports_are_missing(list(self._terms.values()), set(self._counts)):
+            raise cannot_serve("LengthBucketing", reason)
+        # Every rank lists the same terms, even one that it did not compute in this step.
+        counted = [name for name, term in self._terms.items() if term.denominator is Denominator.OWN_COUNT]
+        summed = [name for name, term in self._terms.items() if term.denominator is Denominator.NONE]
+        utterance_share, term_shares = self._shares(counted, loss.device)
+
+        per_utterance_share = torch.where(utterance_share > 0, 1 / utterance_share, 0)
+        self._corrections = dict(zip(counted, term_shares * per_utterance_share, strict=True))
+        self._corrections |= dict.fromkeys(summed, per_utterance_share)
+        weight = distributed.get_world_size() * utterance_share
         loss.register_hook(lambda gradient: gradient * weight.to(gradient.dtype))
 
     def close(self) -> None:
         self._undo.close()
 
-    def _on_masked_loss(self, name: str, loss: Tensor, denominator: Tensor) -> None:
-        self._denominators[name] = denominator
-        self._correct(name, loss)
+    def _shares(self, counted: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
+        """This rank's share of the utterances, and `count_share * coverage` for each of the `counted` terms."""
+        utterances = torch.full((), self._utterances, dtype=torch.float32, device=device)
+        absent = torch.zeros_like(utterances)
+        counts = torch.stack([utterances, *(self._counts.get(name, absent).float() for name in counted)])
+        covered_utterances = utterances * (counts > 0)
+        own = torch.stack([counts, covered_utterances]) * (not self._is_dummy)
+        totals = own.clone()
+        distributed.all_reduce(totals)
+        (own_counts, _), (total_counts, total_covered) = own, totals
+        count_shares = own_counts / total_counts.clamp(min=1)
+        total_utterances = total_counts[0]
+        shares = count_shares * total_covered / total_utterances
+        return shares[0], shares[1:]
 
-    def _on_loss_module(self, name: str, module: nn.Module, inputs: Any, loss: Tensor) -> None:
-        self._correct(name, loss)
-
-    def _correct(self, name: str, loss: Tensor) -> None:
-        if loss.requires_grad:
+    def _on_term(self, name: str, loss: Tensor, count: Tensor) -> None:
+        self._counts[name] = count
+        if loss.requires_grad and self._terms[name].denominator is not Denominator.UTTERANCES:
             loss.register_hook(lambda gradient: gradient * self._corrections[name].to(gradient.dtype))

@@ -10,15 +10,15 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from nemo.collections.common.data.dataset import CodeSwitchedDataset, ConcatDataset
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from nemo_ext.callbacks import loader_inspection as inspection
 from nemo_ext.callbacks.evaluation import lhotse_stream
-from nemo_ext.callbacks.evaluation.refusal import refusal
-from nemo_ext.callbacks.loaders import inspection
-from nemo_ext.callbacks.loaders.ranks import gathered
-from nemo_ext.callbacks.loaders.sources import batch_limit
-from nemo_ext.data.evaluation_loaders import DealtShard, IndexedShard, PaddedShard
+from nemo_ext.callbacks.trainer.ranks import gathered
+from nemo_ext.callbacks.trainer.sources import batch_limit
+from nemo_ext.data.evaluation_loaders import IndexedShard, PaddedShard, RoundRobinShard
 from nemo_ext.data.loader_wrapper import rebuilt
+from nemo_ext.families.scorer import refusal
 
-Shard = DealtShard | IndexedShard | PaddedShard
+Shard = RoundRobinShard | IndexedShard | PaddedShard
 
 
 def check_loader(loader: Any) -> None:
@@ -44,7 +44,7 @@ def shard(trainer: Trainer, loader: DataLoader) -> Shard:
     if parts := inspection.lhotse_parts(loader):
         dataset, sampler = parts
         batches = functools.partial(lhotse_stream.one_pass, sampler, sort)
-        return DealtShard(loader, dataset, batches, lhotse_stream.first_cut, **place)
+        return RoundRobinShard(loader, dataset, batches, lhotse_stream.first_cut, **place)
     if isinstance(loader.dataset, IterableDataset):
         return _padded_stream(trainer, rebuilt(loader, batch_size=loader.batch_size), limit)
 

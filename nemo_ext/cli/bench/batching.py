@@ -6,10 +6,9 @@ Also reports padding on synthetic durations, and the cost of planning a large ep
 import argparse
 from pathlib import Path
 
-from nemo_ext.cli._shared import import_nemo_quietly, positive
-from nemo_ext.files import check_output
+from nemo_ext.cli._shared import positive
 
-_WAYS = ("longest", "size", "duration")
+_BATCHINGS = ("longest", "size", "duration")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ways",
         nargs="+",
-        choices=_WAYS,
-        default=_WAYS,
+        choices=_BATCHINGS,
+        default=_BATCHINGS,
         help="to set against NeMo's default: padding to the longest, or bucketing by size or duration (default: all)",
     )
     parser.add_argument(
@@ -41,28 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.json:
-        check_output(args.json)
+    from nemo_ext.bench.batching_suite import run_suite
 
-    from nemo_ext.bench import batching_plans, report, timing
-    from nemo_ext.bench.device import chosen_device
-    from nemo_ext.data.manifest import read_manifest
-
-    if args.manifest:
-        list(read_manifest(args.manifest, need_text=True))  # Fail now, not after the first part.
-    device = chosen_device(args.device)
-    print(f"{report.hardware(device)}\n")
-    paddings = [batching_plans.measure_padding(profile) for profile in batching_plans.PROFILES]
-    planning = batching_plans.measure_planning(args.planned)
-    print(f"{batching_plans.describe(paddings, planning)}\n", flush=True)
-
-    import_nemo_quietly()
-    from nemo_ext.bench import batching
-
-    timing.keep_allocator_warm()
-    options = {name: getattr(args, name) for name in ("seeds", "epochs", "batch_size", "max_duration", "gradient_clip")}
-    ways = [*dict.fromkeys(args.ways), "default"]
-    runs = batching.measure(args.manifest, ways=ways, device=device, **options)
-    print(batching.describe(runs))
-    if args.json:
-        report.write_json(args.json, {"padding": paddings, "planning": planning, "training": runs}, device)
+    training = {
+        name: getattr(args, name) for name in ("seeds", "epochs", "batch_size", "max_duration", "gradient_clip")
+    }
+    run_suite(args.manifest, args.ways, args.planned, args.device, args.json, **training)

@@ -4,11 +4,9 @@ The synthetic cases need only torch. The last case, NeMo's loader feeding a smal
 """
 
 import argparse
-import importlib.util
 from pathlib import Path
 
-from nemo_ext.cli._shared import import_nemo_quietly, positive
-from nemo_ext.files import check_output
+from nemo_ext.cli._shared import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,26 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.json:
-        check_output(args.json)
+    from nemo_ext.bench.prefetch_suite import run_suite
 
-    from nemo_ext.bench import prefetch, report, timing
-    from nemo_ext.bench.device import chosen_device
-    from nemo_ext.data.manifest import read_manifest
-
-    if args.manifest:
-        list(read_manifest(args.manifest, need_text=True))  # Fail now, not after the synthetic cases.
-    device = chosen_device(args.device)
-    timing.keep_allocator_warm()
-    print(f"{report.hardware(device)}\n", flush=True)
-    timings = prefetch.measure(device, rounds=args.rounds, batches=args.batches)
-    if importlib.util.find_spec("nemo") is None:
-        print("NeMo is not installed, so its loader is left out.\n")
-    elif not args.synthetic_only:
-        import_nemo_quietly()
-        from nemo_ext.bench import prefetch_nemo
-
-        timings.append(prefetch_nemo.measure(args.manifest, device, rounds=args.rounds, batches=args.batches))
-    print(prefetch.describe(timings))
-    if args.json:
-        report.write_json(args.json, timings, device)
+    run_suite(
+        args.manifest,
+        args.device,
+        args.json,
+        synthetic_only=args.synthetic_only,
+        rounds=args.rounds,
+        batches=args.batches,
+    )

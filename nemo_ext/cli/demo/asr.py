@@ -4,12 +4,9 @@ Prints the word error rate on held-out speech and the front end's speed-up over 
 """
 
 import argparse
-import tempfile
 from pathlib import Path
 
-from nemo_ext.cli._shared import import_nemo_quietly, positive
-from nemo_ext.errors import InputError
-from nemo_ext.files import check_output
+from nemo_ext.cli._shared import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,20 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from nemo_ext.data.manifest import read_manifest, sample_of
-    from nemo_ext.data.synthetic_speech import write_corpus
+    from nemo_ext.tools.demo_asr import demonstrate
 
-    if args.output:
-        check_output(args.output, keeping=[args.manifest])
-    with tempfile.TemporaryDirectory() as folder:
-        if args.manifest is None:
-            print(f"Synthesising {args.utterances} utterances of spoken digits.", flush=True)
-        manifest = args.manifest or write_corpus(Path(folder, "digits.json"), args.utterances)
-        utterances = sample_of(read_manifest(manifest, need_text=True), args.utterances)
-        if len(utterances) < 2 or not any(utterance.text.strip() for utterance in utterances):
-            raise InputError("the demo needs at least two utterances with text: one to train on and one to hold out.")
-
-        import_nemo_quietly()
-        from nemo_ext.cli.demo._asr_steps import demonstrate
-
-        demonstrate(utterances, Path(folder), args.epochs, args.output)
+    demonstrate(args.manifest, args.utterances, args.epochs, args.output)

@@ -8,10 +8,26 @@ import torch
 from torch import Tensor
 
 from nemo_ext.errors import InputError
-from nemo_ext.ops.backend import KERNEL_DTYPES, checked_lengths, implementation, is_exporting
-from nemo_ext.ops.log_mel import reference
+from nemo_ext.ops.backend import KERNEL_DTYPES
+from nemo_ext.ops.lengths import checked_lengths
+from nemo_ext.ops.log_mel import probe, reference
+from nemo_ext.ops.log_mel.kernels import Kernels, Variant, load
 from nemo_ext.ops.log_mel.options import LogMelOptions
-from nemo_ext.ops.normalize.options import check_statistics
+from nemo_ext.ops.normalize.options import PER_FEATURE, check_statistics
+from nemo_ext.ops.op import Op
+from nemo_ext.ops.operator import Operator
+
+OP = Op[Kernels, Variant](
+    "log_mel",
+    reference=reference,
+    load=load,
+    probe=probe.check,
+    typical_variants=[
+        Variant(
+            LogMelOptions(dither=1e-5, normalize=PER_FEATURE), taps=400, mels=80, limits_bins=False, dtype=torch.float32
+        )
+    ],
+)
 
 _FULL_SCALE = {torch.int16: 2**15, torch.int32: 2**31}
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
@@ -48,11 +64,7 @@ def log_mel(
     lengths = checked_lengths(lengths, audio)
     if audio.requires_grad:
         audio = audio.detach()
-    if is_exporting():
-        return reference.log_mel(as_float32(audio), lengths, window, filterbank, fixed, bin_limits, options, dtype)
-    # Eager calls skip the dispatcher, which costs as much as a short utterance.
-    run = torch.ops.nemo_ext.log_mel if torch.compiler.is_compiling() else _run
-    return run(audio, lengths, window, filterbank, fixed, bin_limits, dtype, backend, *options)
+    return _operator(audio, lengths, window, filterbank, fixed, bin_limits, dtype, backend, *options)
 
 
 def as_float32(audio: Tensor) -> Tensor:
@@ -90,12 +102,27 @@ def _run(
         if audio.dtype in (torch.float16, torch.bfloat16):
             _warn_of_rounded_audio(audio.dtype)
         audio = as_float32(audio)
-    variant = (options, taps, mels, bin_limits is not None, dtype)
-    kernels = implementation("log_mel", backend, device, variant, _lacking(options, dtype))
+    variant = Variant(options, taps, mels, limits_bins=bin_limits is not None, dtype=dtype)
+    kernels = OP.kernels(backend, device, variant, _unsupported_option(options, dtype))
     return kernels.log_mel(audio, lengths, window, filterbank, fixed, bin_limits, options, dtype)
 
 
-def _lacking(options: LogMelOptions, dtype: torch.dtype) -> str:
+def _plain(
+    audio: Tensor,
+    lengths: Tensor,
+    window: Tensor,
+    filterbank: Tensor,
+    fixed: Tensor | None,
+    bin_limits: Tensor | None,
+    dtype: torch.dtype,
+    backend: str,
+    *settings: Any,
+) -> tuple[Tensor, Tensor]:
+    options = LogMelOptions(*settings)
+    return reference.log_mel(as_float32(audio), lengths, window, filterbank, fixed, bin_limits, options, dtype)
+
+
+def _unsupported_option(options: LogMelOptions, dtype: torch.dtype) -> str:
     if options.n_fft < _SMALLEST_FFT or options.n_fft & (options.n_fft - 1):
         return f"n_fft={options.n_fft} (it takes powers of two from {_SMALLEST_FFT})"
     if options.power not in (1, 2):
@@ -116,29 +143,17 @@ def _warn_of_rounded_audio(dtype: torch.dtype) -> None:
     )
 
 
-def _allocate(
-    audio: Tensor,
-    lengths: Tensor,
-    window: Tensor,
-    filterbank: Tensor,
-    fixed: Tensor | None,
-    bin_limits: Tensor | None,
-    dtype: torch.dtype,
-    backend: str,
-    *settings: Any,
-) -> tuple[Tensor, Tensor]:
+def _allocate(audio: Tensor, lengths: Tensor, window: Tensor, filterbank: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    _, _, dtype, _, *settings = rest
     options = LogMelOptions(*settings)
     shape = (audio.shape[0], filterbank.shape[-2] * options.splicing, options.output_frames(audio.shape[1]))
     return audio.new_empty(shape, dtype=dtype), torch.empty_like(lengths)
 
 
-torch.library.define(
-    "nemo_ext::log_mel",
+_SCHEMA = (
     "(Tensor audio, Tensor lengths, Tensor window, Tensor filterbank, Tensor? fixed, Tensor? bin_limits, "
     "ScalarType dtype, str backend, "
     + ", ".join(f"{kind.__name__} {name}" for name, kind in LogMelOptions.__annotations__.items())
-    + ") -> (Tensor, Tensor)",
-    tags=[torch.Tag.nondeterministic_seeded],  # dither: two calls with one input must not be merged
+    + ") -> (Tensor, Tensor)"
 )
-torch.library.impl("nemo_ext::log_mel", "default", _run)
-torch.library.register_fake("nemo_ext::log_mel", _allocate)
+_operator = Operator("log_mel", run=_run, plain=_plain, allocate=_allocate, schema=_SCHEMA, draws=True)

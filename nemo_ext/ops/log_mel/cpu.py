@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 
 from nemo_ext.ops.cpu_tools import simd
@@ -82,6 +83,19 @@ def _all_zero(values: Any) -> bool:
     return simd.total(simd.at_least(values, 0.0 - values)) == 0
 
 
+@register_jitable
+def _scratch_offsets(n_fft: int, hop: int) -> tuple[int, int, int, int, int, int]:
+    """Where each part of a thread's scratch begins, in floats from the FFT's points, and the size of the whole."""
+    staged_samples = _STAGED_FRAMES * hop + n_fft
+    spectrum = n_fft * LANES
+    tail = spectrum + (n_fft // 2 + 1) * LANES
+    half_window = tail + LANES
+    staged = half_window + n_fft
+    noisy = staged + staged_samples
+    slack = 7 * LANES  # for aligning the start, and for noise that is drawn in whole pairs of vectors
+    return spectrum, tail, half_window, staged, noisy, noisy + staged_samples + slack
+
+
 @step
 def _take_tasks(
     audio: np.ndarray,
@@ -111,11 +125,9 @@ def _take_tasks(
 
     thread = simd.fetch_and_increment(at(counters, batch + 1))
     points = simd.aligned(at(scratch, thread * scratch.shape[1]))
-    spectrum = at(points, n_fft * LANES)
-    tail = at(spectrum, bins * LANES)
-    half_window = at(tail, LANES)
-    staged = at(half_window, n_fft)
-    noisy = at(staged, _STAGED_FRAMES * hop + n_fft)
+    spectrum_at, tail_at, half_window_at, staged_at, noisy_at, _ = _scratch_offsets(n_fft, hop)
+    spectrum, tail, half_window = at(points, spectrum_at), at(points, tail_at), at(points, half_window_at)
+    staged, noisy = at(points, staged_at), at(points, noisy_at)
     for tap in range(taps):
         half_window[tap] = 0.5 * window[tap] if tap < len(window) else 0.0
     band = at(bands, thread * 2 * mels)
@@ -191,7 +203,7 @@ def log_mel(
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
     batch, samples = audio.shape
-    mels, bins = filterbank.shape[-2:]
+    mels = filterbank.shape[-2]
     n_fft, hop, frames = options.n_fft, options.hop, options.output_frames(samples)
     threads = thread_count(batch * frames * n_fft, per_thread=_FFT_POINTS_PER_THREAD)
     tasks_per_row = -(-threads * _TASKS_PER_THREAD // batch) if threads > 1 else 1
@@ -214,7 +226,7 @@ def log_mel(
         feature_lengths.numpy(),
         statistics_buffer(fixed, batch, mels),
         np.zeros(batch + 2, np.int64),  # each row's finished tasks, the next task, the next thread
-        np.empty((threads, (n_fft + bins + 8) * LANES + n_fft + 2 * (_STAGED_FRAMES * hop + n_fft)), np.float32),
+        np.empty((threads, _scratch_offsets(n_fft, hop)[-1]), np.float32),
         np.empty((threads, 2 * mels), np.int64),
     )
     run_on_threads(_log_mel, args, threads)

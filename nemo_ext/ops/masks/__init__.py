@@ -5,9 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.backend import KERNEL_DTYPES, implementation, is_exporting
-from nemo_ext.ops.masks import reference
+from nemo_ext.ops.backend import KERNEL_DTYPES
+from nemo_ext.ops.masks import probe, reference
 from nemo_ext.ops.masks.boxes import Masks
+from nemo_ext.ops.masks.kernels import Applying, Kernels, Placing, Variant, load
+from nemo_ext.ops.op import Op
+from nemo_ext.ops.operator import Backward, Operator, is_exporting, is_recorded, needs_gradient
+
+OP = Op[Kernels, Variant](
+    "masks",
+    reference=reference,
+    load=load,
+    probe=probe.check,
+    typical_variants=[Placing(width_is_share=True), Applying(torch.float32, fills_by_row=False, inplace=False)],
+)
 
 
 def apply_masks(
@@ -27,22 +38,20 @@ def apply_masks(
         fill: one value, or one for each row.
         inplace: write into `features`, unless autograd needs them.
     """
-    if is_exporting():
-        return reference.apply_masks(features.detach(), lengths, masks, fill, False)
-    needs_gradient = features.requires_grad and torch.is_grad_enabled()
-    if not needs_gradient and not torch.compiler.is_compiling():
-        return _run(features, lengths, masks, fill, inplace, backend)
+    if inplace and not is_recorded(features):
+        return _mask(features, lengths, masks, fill, backend, inplace=True)
     fills, constant = (fill, 0.0) if isinstance(fill, Tensor) else (None, fill)
     result = _operator(features, lengths, *masks, fills, constant, backend)
-    return features.copy_(result) if inplace and not needs_gradient else result
+    return features.copy_(result) if inplace and not (needs_gradient(features) or is_exporting()) else result
 
 
-def _run(features: Tensor, lengths: Tensor, masks: Masks, fill: float | Tensor, inplace: bool, backend: str) -> Tensor:
+def _mask(features: Tensor, lengths: Tensor, masks: Masks, fill: float | Tensor, backend: str, inplace: bool) -> Tensor:
     source = features.detach().contiguous()
     if source.numel() == 0:
         return features if inplace else source.clone()
-    lacks = "" if source.dtype in KERNEL_DTYPES else str(source.dtype)
-    kernels = implementation("masks", backend, source.device, (source.dtype, isinstance(fill, Tensor), inplace), lacks)
+    unsupported_option = "" if source.dtype in KERNEL_DTYPES else str(source.dtype)
+    variant = Applying(source.dtype, fills_by_row=isinstance(fill, Tensor), inplace=inplace)
+    kernels = OP.kernels(backend, source.device, variant, unsupported_option)
     result = kernels.apply_masks(source, lengths, masks, fill, inplace)
     if not inplace:
         return result
@@ -52,8 +61,7 @@ def _run(features: Tensor, lengths: Tensor, masks: Masks, fill: float | Tensor, 
     return features
 
 
-@torch.library.custom_op("nemo_ext::apply_masks", mutates_args=())
-def _operator(
+def _run(
     features: Tensor,
     lengths: Tensor,
     boxes: Tensor,
@@ -63,9 +71,14 @@ def _operator(
     fill: float,
     backend: str,
 ) -> Tensor:
-    return _run(
-        features, lengths, Masks(boxes, time_masks, freq_masks), fill if fills is None else fills, False, backend
-    )
+    masks = Masks(boxes, time_masks, freq_masks)
+    return _mask(features, lengths, masks, fill if fills is None else fills, backend, inplace=False)
+
+
+def _plain(features: Tensor, lengths: Tensor, *rest: Any) -> Tensor:
+    boxes, time_masks, freq_masks, fills, fill, _ = rest
+    masks = Masks(boxes, time_masks, freq_masks)
+    return reference.apply_masks(features.detach(), lengths, masks, fill if fills is None else fills, False)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -73,9 +86,15 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(lengths, boxes)
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return _operator(gradient, *ctx.saved_tensors, *ctx.counts, None, 0.0, ctx.backend), *[None] * 7
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (lengths, boxes), (time_masks, freq_masks) = ctx.saved_tensors, ctx.counts
+    return _operator(gradient, lengths, boxes, time_masks, freq_masks, None, 0.0, ctx.backend), *[None] * 7
 
 
-_operator.register_fake(lambda features, *_: features.new_empty(features.shape))
-_operator.register_autograd(_backward, setup_context=_remember)
+_operator: Operator[[Tensor, Tensor, Tensor, int, int, Tensor | None, float, str], Tensor] = Operator(
+    "apply_masks",
+    run=_run,
+    plain=_plain,
+    allocate=lambda features, *_: features.new_empty(features.shape),
+    backward=Backward(_remember, _gradients),
+)

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.backend import implementation, is_exporting
-from nemo_ext.ops.masks import reference
+from nemo_ext.ops.masks import OP
 from nemo_ext.ops.masks.balanced import draw_balanced, wrap
 from nemo_ext.ops.masks.boxes import END_BIN, END_FRAME, FIRST_BIN, FIRST_FRAME, Masks, SpanDraws
 from nemo_ext.ops.masks.host_draws import draw_cutout, draw_legacy_spans
+from nemo_ext.ops.masks.kernels import Placing
 from nemo_ext.ops.masks.settings import MaskSettings
 from nemo_ext.ops.masks.time_warp import draw_warps
+from nemo_ext.ops.operator import Operator, is_exporting
 from nemo_ext.ops.python_rng import generator_or_global
 
 # A compiled graph draws through an operator, because Inductor would change torch.rand's values and cannot trace
@@ -37,10 +38,10 @@ class MaskSampler:
     def draw(self, lengths: Tensor, bins: int, frames: int, backend: str = "auto") -> tuple[Masks, Tensor | None]:
         """The masks for int64 `lengths`, and the warps if `time_warp` is set."""
         time_boxes, freq_boxes, rect_boxes = self.settings.box_counts
+        count = time_boxes + freq_boxes + rect_boxes
         if torch.compiler.is_compiling() and not is_exporting():
-            count = time_boxes + freq_boxes + rect_boxes
-            boxes, warps = torch.ops.nemo_ext.draw_masks(lengths, bins, frames, backend, count, self.handle)
-            warps = warps if self.settings.time_warp else None
+            boxes, drawn_warps = _operator(lengths, bins, frames, backend, count, self.handle)
+            warps = drawn_warps if self.settings.time_warp else None
         else:
             boxes, warps = self.draw_tensors(lengths, bins, frames, backend)
         return Masks(boxes, time_boxes, freq_boxes), warps
@@ -72,8 +73,8 @@ class MaskSampler:
         elif settings.legacy_mode:
             spans = draw_legacy_spans(settings, rng, lengths, bins, frames)
         else:
-            is_share = isinstance(settings.time_width, float)
-            kernels = reference if is_exporting() else implementation("masks", backend, lengths.device, is_share)
+            variant = Placing(width_is_share=isinstance(settings.time_width, float))
+            kernels = OP.reference if is_exporting() else OP.kernels(backend, lengths.device, variant)
             draws = SpanDraws.draw(lengths.shape[0], settings.time_masks, settings.freq_masks, lengths.device)
             spans = kernels.place_spans(draws, lengths, bins, frames, settings.time_width, settings.freq_width)
         return spans if cutout is None else torch.cat([spans, cutout], dim=1)
@@ -101,20 +102,14 @@ def _rounded_at_random(values: Tensor) -> Tensor:
     return values.int() + (_uniform(values) < values.frac())
 
 
-torch.library.define(
-    "nemo_ext::draw_masks",
-    "(Tensor lengths, SymInt bins, SymInt frames, str backend, SymInt count, SymInt handle) -> (Tensor, Tensor)",
-    tags=[torch.Tag.nondeterministic_seeded],
-)
-
-
-@torch.library.impl("nemo_ext::draw_masks", "default")
 def _draw(lengths: Tensor, bins: int, frames: int, backend: str, count: int, handle: int) -> tuple[Tensor, Tensor]:
     boxes, warps = _samplers[handle].draw_tensors(lengths, bins, frames, backend)
     return boxes, lengths.new_empty((len(lengths), 2), dtype=torch.float32) if warps is None else warps
 
 
-@torch.library.register_fake("nemo_ext::draw_masks")
 def _allocate(lengths: Tensor, bins: int, frames: int, backend: str, count: int, handle: int) -> tuple[Tensor, Tensor]:
     batch = lengths.shape[0]
     return lengths.new_empty((batch, count, 4), dtype=torch.int32), lengths.new_empty((batch, 2), dtype=torch.float32)
+
+
+_operator = Operator("draw_masks", run=_draw, plain=_draw, allocate=_allocate, draws=True)

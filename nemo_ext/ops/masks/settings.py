@@ -1,11 +1,12 @@
 """What to mask, checked once."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from nemo_ext.errors import InputError, is_number, quote_hint
+from nemo_ext.checks import check_share, check_whole
+from nemo_ext.errors import InputError
 
 DEFAULT_MAX_MASKED_SHARE = 0.8
+_LARGEST_COUNT = 2**24 - 1  # the draws are float32
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,11 @@ class MaskSettings:
 
     def __post_init__(self) -> None:
         for name in ("freq_masks", "time_masks", "freq_width", "rect_masks", "rect_time", "rect_freq", "time_warp"):
-            _check_count(name, getattr(self, name))
+            check_whole(name, getattr(self, name), most=_LARGEST_COUNT)
         if isinstance(self.time_width, float):
             check_share("time_width", self.time_width, ", or a whole number of frames")
         else:
-            _check_count("time_width", self.time_width)
+            check_whole("time_width", self.time_width, most=_LARGEST_COUNT)
         check_share("probability", self.probability)
         if self.sampling not in ("stock", "balanced"):
             raise InputError(f"sampling={self.sampling!r} is unknown; use 'stock' or 'balanced'.")
@@ -52,15 +53,3 @@ class MaskSettings:
         """Boxes for time masks, frequency masks and cutout. A balanced mask wraps around, so it comes in pieces."""
         pieces = 2 if self.sampling == "balanced" else 1
         return pieces * self.time_masks, pieces * self.freq_masks, pieces**2 * self.rect_masks
-
-
-def check_share(name: str, value: Any, hint: str = "") -> None:
-    if not is_number(value, int | float) or not 0 <= value <= 1:
-        raise InputError(f"{name}={value!r} is not valid; use a number from 0 to 1{hint}{quote_hint(value)}.")
-
-
-def _check_count(name: str, value: Any) -> None:
-    if not is_number(value, int) or not 0 <= value < 2**24:
-        raise InputError(
-            f"{name}={value!r} is not valid; use a whole number from 0 to {2**24 - 1:,}{quote_hint(value)}."
-        )

@@ -6,8 +6,20 @@ import torch
 from torch import Tensor
 
 from nemo_ext.errors import InputError
-from nemo_ext.ops.backend import KERNEL_DTYPES, checked_lengths, implementation, is_exporting
-from nemo_ext.ops.normalize import options, reference
+from nemo_ext.ops.backend import KERNEL_DTYPES
+from nemo_ext.ops.lengths import checked_lengths
+from nemo_ext.ops.normalize import options, probe, reference
+from nemo_ext.ops.normalize.kernels import Kernels, Variant, load
+from nemo_ext.ops.op import Op
+from nemo_ext.ops.operator import Operator, is_exporting, needs_gradient
+
+OP = Op[Kernels, Variant](
+    "normalize",
+    reference=reference,
+    load=load,
+    probe=probe.check,
+    typical_variants=[Variant(options.PER_FEATURE, fills_padding=True, dtype=torch.float32)],
+)
 
 
 def normalize_batch(
@@ -23,6 +35,9 @@ def normalize_batch(
     Returns:
         The features, the mean and the deviation: `[batch, features]`, `[batch]`, or the fixed values as given.
         As in stock, `per_feature` zeroes the padding and the others scale it too.
+
+    Example:
+        features, mean, deviation = normalize_batch(features, lengths, "per_feature")
     """
     kind = options.kind_of(normalize_type)
     if kind == options.NONE:
@@ -55,19 +70,9 @@ def normalize(
     if features.dim() != 3 or not features.is_floating_point():
         raise InputError(f"features must be floats, [batch, features, frames]; got {features.dtype} {features.shape}.")
     lengths = checked_lengths(lengths, features)
-    if is_exporting():
-        return reference.normalize(features, lengths, kind, fixed, pad_value)
-    if fixed is not None:
+    if fixed is not None and not is_exporting():
         options.check_statistics(fixed, *features.shape[:2])
-    if not torch.compiler.is_compiling():
-        return _run(features, lengths, kind, fixed, pad_value, backend)
-    if _needs_gradient(features):
-        return reference.normalize(features, lengths, kind, fixed, pad_value)
     return _operator(features, lengths, kind, fixed, pad_value, backend)
-
-
-def _needs_gradient(features: Tensor) -> bool:
-    return features.requires_grad and torch.is_grad_enabled()
 
 
 def _run(
@@ -76,11 +81,21 @@ def _run(
     if features.numel() == 0:
         result, statistics = _allocate(features)
         return result, statistics.zero_()
-    lacks = "gradients" if _needs_gradient(features) else "" if features.dtype in KERNEL_DTYPES else str(features.dtype)
-    kernels = implementation(
-        "normalize", backend, features.device, (kind, pad_value is not None, features.dtype), lacks
-    )
+    variant = Variant(kind, fills_padding=pad_value is not None, dtype=features.dtype)
+    kernels = OP.kernels(backend, features.device, variant, _unsupported_option(features))
     return kernels.normalize(features.contiguous(), lengths, kind, fixed, pad_value)
+
+
+def _plain(
+    features: Tensor, lengths: Tensor, kind: int, fixed: Tensor | None, pad_value: float | None, backend: str
+) -> tuple[Tensor, Tensor]:
+    return reference.normalize(features, lengths, kind, fixed, pad_value)
+
+
+def _unsupported_option(features: Tensor) -> str:
+    if needs_gradient(features):
+        return "gradients"
+    return "" if features.dtype in KERNEL_DTYPES else str(features.dtype)
 
 
 def _allocate(features: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -88,6 +103,4 @@ def _allocate(features: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return features.new_empty(features.shape), features.new_empty((2, *features.shape[:2]), dtype=wide)
 
 
-# Eager calls skip the dispatcher, which costs as much as a short utterance.
-_operator = torch.library.custom_op("nemo_ext::normalize", _run, mutates_args=())
-_operator.register_fake(_allocate)
+_operator = Operator("normalize", run=_run, plain=_plain, allocate=_allocate)

@@ -1,6 +1,5 @@
 """Reading NeMo's `normalize` setting."""
 
-import difflib
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_ext.checks import closest
 from nemo_ext.errors import InputError
 
 # Plain integers, because they cross into numba, Triton and operator schemas.
@@ -28,7 +28,7 @@ def kind_of(normalize: Any) -> int:
 def warn_if_unknown(normalize: Any) -> None:
     """An unknown value stays off, as in stock, because a model may have been trained that way."""
     if kind_of(normalize) == NONE and normalize and str(normalize).lower() not in _MEANS_NONE:
-        guess = difflib.get_close_matches(str(normalize), _BY_NAME, n=1, cutoff=0)[0]
+        guess = closest(str(normalize), _BY_NAME)
         hint = "give both fixed_mean and fixed_std" if isinstance(normalize, Mapping) else f"did you mean {guess!r}?"
         warnings.warn(f"normalize={normalize!r:.80} is unknown, so normalization is off; {hint}", stacklevel=3)
 

@@ -1,15 +1,14 @@
 """The start-up check of a normalization kernel."""
 
-from types import ModuleType
-
 import torch
 
 from nemo_ext.ops.normalize import reference
+from nemo_ext.ops.normalize.kernels import Kernels, Variant
 from nemo_ext.ops.normalize.options import FIXED
 from nemo_ext.ops.probe_tools import expect_close, noise
 
 
-def check(kernels: ModuleType, device: torch.device, variant: tuple[int, bool, torch.dtype]) -> None:
+def check(kernels: Kernels, device: torch.device, variant: Variant) -> None:
     kind, fills_padding, dtype = variant
     features = (3 * noise(2, 3, 70, device=device) - 8).to(dtype)
     fixed = noise(2, 3, device=device).exp() if kind == FIXED else None

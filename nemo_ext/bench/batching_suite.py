@@ -1,0 +1,41 @@
+"""The parts of `nemo-ext bench batching`, measured and printed in turn."""
+
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.formats.files import check_output
+from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
+
+
+def run_suite(
+    manifest: Path | None,
+    batchings: list[str],
+    planned: int,
+    device_name: str | None,
+    json: Path | None,
+    **training: Any,
+) -> None:
+    if json:
+        check_output(json)
+
+    from nemo_ext.bench import batching_plans
+    from nemo_ext.formats.manifest import read_manifest
+    from nemo_ext.measuring import report, timing
+    from nemo_ext.measuring.device import chosen_device
+
+    if manifest:
+        list(read_manifest(manifest, need_text=True))  # Fail now, not after the first part.
+    device = chosen_device(device_name)
+    print(f"{report.hardware(device)}\n")
+    paddings = [batching_plans.measure_padding(profile) for profile in batching_plans.PROFILES]
+    planning = batching_plans.measure_planning(planned)
+    print(f"{batching_plans.describe(paddings, planning)}\n", flush=True)
+
+    import_nemo_quietly()
+    from nemo_ext.bench import batching
+
+    timing.keep_allocator_warm()
+    runs = batching.measure(manifest, batchings=[*dict.fromkeys(batchings), "default"], device=device, **training)
+    print(batching.describe(runs))
+    if json:
+        report.write_json(json, {"padding": paddings, "planning": planning, "training": runs}, device)

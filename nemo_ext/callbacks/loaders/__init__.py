@@ -1,1 +1,0 @@
-"""What the callbacks that change loaders share."""

@@ -1,0 +1,50 @@
+"""The validators of options. Each error names the option, its value and what to use."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import TypeGuard
+
+from nemo_ext.errors import InputError
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Any real number, numpy's too. YAML's `true` does not pass for 1."""
+    return isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
+
+
+def is_whole(value: object) -> TypeGuard[int]:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def require(holds: bool, name: str, value: object, expected: str) -> None:
+    if not holds:
+        raise InputError(f"{name}={value!r} is not valid; use {expected}{_quote_hint(value)}.")
+
+
+def check_whole(name: str, value: object, *, least: int = 0, most: float = math.inf) -> None:
+    upper = "" if most == math.inf else f" to {most:,}"
+    require(is_whole(value) and least <= value <= most, name, value, f"a whole number from {least}{upper}")
+
+
+def check_share(name: str, value: object, hint: str = "") -> None:
+    require(is_number(value) and 0 <= value <= 1, name, value, f"a number from 0 to 1{hint}")
+
+
+def check_flag(name: str, value: object) -> None:
+    require(isinstance(value, bool), name, value, "true or false")
+
+
+def closest(word: str, names: Iterable[str]) -> str:
+    """The name to suggest for a misspelt `word`."""
+    return difflib.get_close_matches(word, list(names), n=1, cutoff=0)[0]
+
+
+def _quote_hint(value: object) -> str:
+    """The end of a message about `value`, if it is a number that YAML read as text."""
+    try:
+        float(value if isinstance(value, str) else "")
+    except ValueError:
+        return ""
+    return ", without quotes"

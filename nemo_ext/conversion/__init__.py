@@ -1,0 +1,1 @@
+"""Rewriting `.nemo` files for stock's classes or ours, without importing either."""

@@ -1,0 +1,103 @@
+"""EasyMagpieTTS, whose losses are means over audio frames or phonemes."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from nemo.utils import logging
+from torch import Tensor
+
+from nemo_ext.data.totals import Totals
+from nemo_ext.families.base import Denominator, Family, LossListener, LossTerm
+from nemo_ext.families.scorer import UTTERANCES, Scorer, refusal
+from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.replacements import STOCK_EMTTS_TARGETS
+
+_AUDIO_TERM, _PHONEME_TERM = "compute_loss", "compute_phoneme_loss"
+_AUDIO_LOSSES = ("val_loss", "val_codebook_loss", "val_local_transformer_loss")
+_PHONEME_LOSS = "val_phoneme_loss"
+_SCORES = ("val_cer", "val_wer", "val_ssim", "val_utmos")
+_LANGUAGES, _LISTS = "val_languages", ("val_cer_list", "val_wer_list")
+
+
+class EmttsFamily(Family):
+    @staticmethod
+    def serves(model: object) -> bool:
+        # By name, since importing the class needs NeMo's TTS extras.
+        return any(f"{base.__module__}.{base.__name__}" in STOCK_EMTTS_TARGETS for base in type(model).__mro__)
+
+    def utterances(self, batch: Any) -> int:
+        return len(batch["text_lens"])
+
+    def why_loss_is_unknown(self) -> str | None:
+        return None
+
+    def loss_terms(self) -> list[LossTerm]:
+        return [
+            LossTerm(_AUDIO_TERM, Denominator.OWN_COUNT),
+            LossTerm(_PHONEME_TERM, Denominator.OWN_COUNT, is_optional=True),
+        ]
+
+    @contextmanager
+    def watching_losses(self, listener: LossListener) -> Iterator[None]:
+        def reporting(name: str, compute: Callable[..., tuple[Tensor, Tensor]], *args: Any, **kwargs: Any) -> Any:
+            loss, mask = compute(*args, **kwargs)
+            listener(name, loss, mask.sum())
+            return loss, mask
+
+        with ExitStack() as stack:
+            for name in (_AUDIO_TERM, _PHONEME_TERM):
+                watched = functools.partial(reporting, name, getattr(self.model, name))
+                stack.enter_context(overridden(self.model, name, watched))
+            yield
+
+    def scorer(self, prefix: str) -> Scorer:
+        if prefix != "val":
+            raise refusal(f"{type(self.model).__name__} reports metrics only in validation")
+        return EmttsScorer(self, prefix)
+
+
+class EmttsScorer(Scorer):
+    """Scores are means over utterances."""
+
+    def add(self, totals: Totals, output: Mapping[str, Any], batch: Any) -> None:
+        for name in output.keys() - {*_AUDIO_LOSSES, _PHONEME_LOSS, *_SCORES, _LANGUAGES, *_LISTS}:
+            raise self.unknown(name)
+        utterances, counts = self.family.utterances(batch), self.take_counts()
+        totals.add(UTTERANCES, utterances)
+        values = {name: value for name, value in output.items() if value is not None}
+        if _PHONEME_LOSS in values:
+            totals.add(_PHONEME_LOSS, values[_PHONEME_LOSS], int(counts[_PHONEME_TERM]))
+            values["val_loss"] = values["val_loss"] - self.model.phoneme_loss_weight * values[_PHONEME_LOSS]
+        # NeMo leaves out an utterance that Whisper fails on.
+        scored = len(values[_LANGUAGES]) if _LANGUAGES in values else utterances
+        for names, weight in ((_AUDIO_LOSSES, int(counts[_AUDIO_TERM])), (_SCORES, scored)):
+            for name in values.keys() & names:
+                totals.add(name, values[name], weight)
+        for name in values.keys() & _LISTS:
+            for language, score in zip(values[_LANGUAGES], values[name], strict=True):
+                totals.add(f"{name}/{language}", score)
+
+    def whole_set_output(self, totals: Totals) -> dict[str, Any]:
+        means = {name: totals.mean(name) for name in (*_AUDIO_LOSSES, _PHONEME_LOSS, *_SCORES) if name in totals}
+        if _PHONEME_LOSS in means:
+            means["val_loss"] = means["val_loss"] + self.model.phoneme_loss_weight * means[_PHONEME_LOSS]
+        output: dict[str, Any] = {name: self.loggable(mean) for name, mean in means.items()}
+        # Sorted, because each language is a collective and the ranks must log them in the same order.
+        languages = sorted(name.partition("/")[2] for name in totals.sums if name.startswith(f"{_LISTS[0]}/"))
+        if languages:
+            output[_LANGUAGES] = languages
+            for name in _LISTS:
+                output[name] = [float(self.loggable(totals.mean(f"{name}/{language}"))) for language in languages]
+        self._warn_of_missing_scores(totals)
+        return output
+
+    def _warn_of_missing_scores(self, totals: Totals) -> None:
+        utterances = int(totals.sums[UTTERANCES])
+        for name in _SCORES:
+            if name in totals and totals.weights[name] < utterances:
+                logging.warning(
+                    f"ExactEvaluation: {name.replace('_', '/', 1)} covers only {totals.weights[name]:.0f} of "
+                    f"{utterances} utterances, because the model failed to score the others."
+                )

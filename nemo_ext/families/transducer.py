@@ -1,0 +1,43 @@
+"""RNN-T and TDT models."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from nemo.collections.asr.models import EncDecRNNTModel
+from torch import Tensor
+
+from nemo_ext.families.base import LossListener
+from nemo_ext.families.transcribing import PER_UTTERANCE, ReducedLoss, TranscribingFamily
+from nemo_ext.plumbing.attributes import overridden
+
+
+class TransducerLoss(ReducedLoss):
+    """Watched at `reduce`, which a joint calls once for the whole batch however it computed the rows' losses."""
+
+    @property
+    def reduction(self) -> str | None:
+        return getattr(self.module, "reduction", None)
+
+    def watching(self, listener: LossListener) -> AbstractContextManager[object]:
+        if (reduce := getattr(self.module, "reduce", None)) is None:
+            return nullcontext()
+
+        def reporting(losses: Tensor | list[Tensor], target_lengths: Tensor | list[Tensor]) -> Tensor:
+            loss = reduce(losses, target_lengths)
+            lengths = torch.cat(target_lengths) if isinstance(target_lengths, list) else target_lengths
+            listener(self.name, loss, lengths.sum())
+            return loss
+
+        return overridden(self.module, "reduce", reporting)
+
+    def averaging_utterances(self) -> AbstractContextManager[object]:
+        return overridden(self.module, "reduction", PER_UTTERANCE)
+
+
+class TransducerFamily(TranscribingFamily):
+    @staticmethod
+    def serves(model: object) -> bool:
+        return isinstance(model, EncDecRNNTModel)
+
+    def losses(self) -> list[ReducedLoss]:
+        return [TransducerLoss("loss", self.model.loss)]

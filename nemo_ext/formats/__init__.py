@@ -1,0 +1,1 @@
+"""The files that users give us: manifests, configs, recipes and `.nemo` archives."""

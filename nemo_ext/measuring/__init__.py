@@ -1,0 +1,1 @@
+"""Timing, memory, counts and reports, for the benchmarks and `profile`."""

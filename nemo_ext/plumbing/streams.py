@@ -1,0 +1,14 @@
+"""CUDA streams for copies that overlap the step."""
+
+import functools
+
+import torch
+
+
+@functools.cache
+def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """One for each purpose, so that a large upload cannot hold up a batch.
+
+    It is kept for good: the allocator has a pool for each stream, so a stream for each epoch would strand memory.
+    """
+    return torch.cuda.Stream(device)

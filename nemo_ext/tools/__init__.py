@@ -1,0 +1,1 @@
+"""What the commands do: profile, preview, stats, doctor and the demos."""

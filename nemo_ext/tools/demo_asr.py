@@ -1,0 +1,28 @@
+"""Finding or making the speech for `nemo-ext demo asr`."""
+
+import tempfile
+from pathlib import Path
+
+from nemo_ext.errors import InputError
+from nemo_ext.formats.files import check_output
+from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
+
+
+def demonstrate(manifest: Path | None, count: int, epochs: int | None, output: Path | None) -> None:
+    from nemo_ext.formats.manifest import read_manifest, sample_of
+    from nemo_ext.testing.synthetic_speech import write_corpus
+
+    if output:
+        check_output(output, keeping=[manifest])
+    with tempfile.TemporaryDirectory() as folder:
+        if manifest is None:
+            print(f"Synthesising {count} utterances of spoken digits.", flush=True)
+        manifest = manifest or write_corpus(Path(folder, "digits.json"), count)
+        utterances = sample_of(read_manifest(manifest, need_text=True), count)
+        if len(utterances) < 2 or not any(utterance.text.strip() for utterance in utterances):
+            raise InputError("the demo needs at least two utterances with text: one to train on and one to hold out.")
+
+        import_nemo_quietly()
+        from nemo_ext.tools.demo_training import train_and_transcribe
+
+        train_and_transcribe(utterances, Path(folder), epochs, output)

@@ -1,0 +1,66 @@
+"""The pictures that `preview` and `profile` draw."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from nemo_ext.errors import InputError
+from nemo_ext.formats.files import atomic_output, check_output
+
+_FORMATS = (".png", ".svg", ".pdf")
+
+
+def check_picture_path(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"cannot draw into {path}; end its name with one of {', '.join(_FORMATS)}.")
+    check_output(path)
+
+
+def plot_features(
+    path: Path,
+    panels: Mapping[str, np.ndarray],
+    *,
+    title: str,
+    seconds: tuple[float, float],
+    hertz: np.ndarray,
+    unit: str,
+) -> None:
+    """One `[mels, frames]` panel above another, on one colour scale. `hertz` is each filter's centre."""
+    figure = Figure(figsize=(10, 1 + 2.4 * len(panels)), layout="constrained")
+    axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    low, high = np.percentile(next(iter(panels.values())), [0.5, 99.9])
+    ticks = [tick for tick in (250, 500, 1000, 2000, 4000, 8000, 16000) if hertz[0] <= tick <= hertz[-1]]
+    for axis, (name, features) in zip(axes, panels.items(), strict=True):
+        extent = (*seconds, -0.5, len(features) - 0.5)
+        image = axis.imshow(features, "magma", aspect="auto", origin="lower", extent=extent, vmin=low, vmax=high)
+        axis.set_yticks(np.interp(ticks, hertz, np.arange(len(hertz))), [str(tick) for tick in ticks])
+        axis.set_ylabel("Frequency (Hz, mel scale)")
+        axis.set_title(name, loc="left")
+    axes[-1].set_xlabel("Time (s)")
+    figure.colorbar(image, ax=axes, label=unit, pad=0.01)
+    _save(figure, title, path)
+
+
+def plot_step_times(path: Path, phases: Mapping[str, Mapping[str, float]], notes: Sequence[str], title: str) -> None:
+    """A stacked bar of milliseconds for each run, with its note at the end."""
+    figure = Figure(figsize=(10, 1.9 + 0.55 * len(phases)), layout="constrained")
+    axis, ends = figure.subplots(), np.zeros(len(phases))
+    for phase in next(iter(phases.values())):
+        widths = np.array([times[phase] for times in phases.values()])
+        bars = axis.barh(list(phases), widths, left=ends, height=0.6, label=phase)
+        ends += widths
+    axis.bar_label(bars, list(notes), padding=6)
+    axis.set(xlabel="Milliseconds for each second of audio trained on", xlim=(0, 1.25 * ends.max()))
+    axis.invert_yaxis()
+    axis.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=7, frameon=False)
+    _save(figure, title, path)
+
+
+def _save(figure: Figure, title: str, path: Path) -> None:
+    # A file name is not mathtext, and may hold bytes that are no characters.
+    figure.suptitle(title.encode(errors="replace").decode(), parse_math=False)
+    with atomic_output(path) as partial:
+        figure.savefig(partial, dpi=100)

@@ -1,0 +1,12 @@
+"""Private names of torch."""
+
+NAMES = [
+    ("torch", "_C"),
+    ("torch", "_has_compatible_shallow_copy_type"),
+    ("torch", "Tensor._version"),
+    ("torch", "ops.aten._local_scalar_dense"),
+    ("torch.compiler", "_is_exporting_flag"),
+    ("torch.nn", "Module._buffers"),
+    ("torch.nn", "Module._modules"),
+    ("torch.nn", "Module._parameters"),
+]
