@@ -16,7 +16,7 @@ def commands(package: ModuleType) -> dict[str, ModuleType]:
     """A command is a public module with `add_arguments` and `run`; a package with a `DEFAULT` is a group of them."""
     names = [found.name for found in pkgutil.iter_modules(package.__path__)]
     return {
-        name: importlib.import_module(f"{package.__name__}.{name}")
+        name.replace("_", "-"): importlib.import_module(f"{package.__name__}.{name}")
         for name in names
         if name != "main" and not name.startswith("_")
     }
