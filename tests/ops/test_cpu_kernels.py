@@ -119,4 +119,4 @@ def test_kernels_compile_for_avx2_where_no_cache_can_be_written(tmp_path):
         "8",
         "ok",
     ]
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not list(tmp_path.rglob("*.kernel"))

@@ -1,6 +1,9 @@
-"""Private names of torch."""
+"""Private names of torch and numba."""
 
 NAMES = [
+    ("numba.core.caching", "FunctionCache._impl"),
+    ("numba.core.caching", "FunctionCache._index_key"),
+    ("numba.core.dispatcher", "Dispatcher._cache"),
     ("torch", "_C"),
     ("torch", "_has_compatible_shallow_copy_type"),
     ("torch", "Tensor._version"),

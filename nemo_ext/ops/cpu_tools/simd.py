@@ -2,12 +2,11 @@
 
 A vector holds `LANES` float32 or uint32 values and takes the usual operators; a scalar operand is broadcast.
 Memory is reached through raw pointers (`at`), which cost no reference counting and no index wrap-around.
-
-Numba's cache watches only the file of the function it compiled: after editing this folder, delete `*.nbi`.
 """
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -16,6 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from nemo_ext.ops.cpu_tools.cache import KernelCache
 
 _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8
@@ -26,10 +27,10 @@ _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INDEX, LA
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point: serial, free of the GIL, and cached on disk where a folder is writable."""
-    try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
-    except RuntimeError:
-        return numba.njit(function, nogil=True, error_model="numpy")
+    compiled = numba.njit(function, nogil=True, error_model="numpy")
+    with suppress(RuntimeError, OSError):  # nowhere to write, or no sources to read
+        compiled._cache = KernelCache(function)
+    return compiled
 
 
 # Steps of a kernel are never called from Python, and skipping their wrappers halves the time to compile.
