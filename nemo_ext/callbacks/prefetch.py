@@ -6,15 +6,20 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from nemo.utils import logging
 from torch.utils.data import DataLoader
 
+from nemo_ext.callbacks.trainer.graphs import captures_whole_steps
 from nemo_ext.callbacks.trainer.hook import Layer, LoaderCallback
-from nemo_ext.callbacks.trainer.sources import batch_limit, flattened
+from nemo_ext.callbacks.trainer.sources import batch_limit, flattened, loaders_at_hand
 from nemo_ext.checks import check_whole
 from nemo_ext.data.loader_wrapper import LoaderWrapper
 from nemo_ext.data.prefetcher import Prefetcher
+from nemo_ext.errors import cannot_serve
+
+_BREAKS_CAPTURE = "CUDAGraphCallback captures in global mode, which an allocation on another thread would break"
 
 
 class Prefetch(LoaderCallback):
@@ -32,6 +37,26 @@ class Prefetch(LoaderCallback):
     def __init__(self, depth: int = 2) -> None:
         check_whole("depth", depth, least=1)
         self.depth = depth
+
+    def why_not_useful(self, trainer: Trainer) -> str | None:
+        """Why this run would refuse the callback, or give it nothing at all to do. Callable from `setup` on."""
+        if captures_whole_steps(trainer):
+            return _BREAKS_CAPTURE
+        if trainer.state.fn == TrainerFn.PREDICTING:
+            return "it does not serve trainer.predict"
+        if (loaders := loaders_at_hand(trainer)) is None:
+            return None
+        served = [loader for loader in loaders if isinstance(loader, (DataLoader, LoaderWrapper))]
+        if not served:
+            return "this run has no torch DataLoader"
+        if trainer.strategy.root_device.type == "cpu" and not any(loader.num_workers for loader in served):
+            return "every loader has num_workers=0, and the batches stay on the CPU"
+        return None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if captures_whole_steps(trainer):
+            raise cannot_serve("Prefetch", _BREAKS_CAPTURE)
+        super().setup(trainer, pl_module, stage)
 
     def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
         if trainer.predicting or isinstance(loader, Prefetcher):

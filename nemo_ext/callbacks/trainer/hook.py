@@ -56,11 +56,18 @@ class _Hook:
 
     def __call__(self, loader: Any) -> Any:
         loader = original = self._process(original_loader(loader))
+        if is_absent(loader):
+            return loader
         for callback in sorted(_loader_callbacks(self._trainer), key=lambda callback: callback.layer):
             loader = callback.wrap_loader(self._trainer, loader)
         if loader is not original:
             vars(loader)["_original"] = original
         return loader
+
+
+def is_absent(loader: Any) -> bool:
+    """NeMo gives an empty list for a set that has no section or no manifest, and Lightning takes it for a loader."""
+    return loader is None or (isinstance(loader, (list, tuple)) and not any(each is not None for each in loader))
 
 
 def original_loader(loader: Any) -> Any:
