@@ -2,12 +2,14 @@
 
 import copy
 import random
+from typing import Any
 
 import torch
 from nemo.collections.asr.parts.preprocessing.features import FilterbankFeatures
 from torch import Tensor
 
 from nemo_ext.asr.normalizing_module import NormalizingModule
+from nemo_ext.asr.packed_sequences import packed_features, padded_rows
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.lengths import checked_lengths
 from nemo_ext.ops.log_mel import as_float32, log_mel
@@ -66,6 +68,11 @@ class FusedFilterbankFeatures(NormalizingModule, FilterbankFeatures):
             dtype=dtype,
             backend=self.backend,
         )
+
+    def forward_packed(self, x: Tensor, seq_len: Tensor, cu_seqlens: Tensor) -> Any:
+        """What a later NeMo calls on rows laid end to end. Inherited, it would run stock's code and not ours."""
+        audio, _ = padded_rows(x, seq_len, max(seq_len.tolist(), default=0))
+        return packed_features(*self.forward(audio, seq_len), self.pad_value)
 
     def _options(self) -> LogMelOptions:
         """Read on every call: `transcribe` and streaming change `dither` and `pad_to` as they go."""

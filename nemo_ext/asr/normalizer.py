@@ -10,12 +10,17 @@ from torch.nn import functional
 from nemo_ext.asr.neural_types import light_typecheck
 from nemo_ext.asr.normalizing_module import NormalizingModule
 from nemo_ext.asr.preprocessor import STOCK_ARGUMENTS
+from nemo_ext.asr.preprocessor_arguments import checked_arguments
 from nemo_ext.checks import is_whole, require
 from nemo_ext.errors import InputError
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.lengths import checked_lengths
 from nemo_ext.ops.normalize import normalize as normalize_rows
 from nemo_ext.ops.normalize.options import FIXED, NONE
+from nemo_ext.ops.option_values import is_fill
+
+# Features made elsewhere may have a window or a scale that our front end lacks.
+_FREE_TEXT = {"window", "mel_norm", "log_zero_guard_type"}
 
 
 class FusedNormalizer(NormalizingModule, NeuralModule):
@@ -47,9 +52,14 @@ class FusedNormalizer(NormalizingModule, NeuralModule):
         if unknown := sorted(set(audio_options) - set(STOCK_ARGUMENTS)):
             raise InputError(f"FusedNormalizer has no option {', '.join(unknown)}; check the spelling.")
         require(is_whole(pad_to), "pad_to", pad_to, "a whole number")
+        require(is_fill(pad_value), "pad_value", pad_value, "a number")
+        given = audio_options | {"features": features}
+        options = checked_arguments(
+            {name: given[name] for name in given.keys() - _FREE_TEXT if given[name] is not None}
+        )
         self.normalize, self.backend = normalize, check_backend(backend)
-        self.features, self.pad_to, self.pad_value = features, pad_to, float(pad_value)
-        self._sample_rate = audio_options.get("sample_rate", 16000)
+        self.features, self.pad_to, self.pad_value = options.get("features"), int(pad_to), float(pad_value)
+        self._sample_rate = options.get("sample_rate", 16000)
 
     @property
     def input_types(self) -> dict[str, NeuralType]:

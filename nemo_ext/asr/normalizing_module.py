@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_ext.asr.not_scriptable import NotScriptable
 from nemo_ext.ops.normalize import options
 
 
-class NormalizingModule(torch.nn.Module):
+class NormalizingModule(NotScriptable, torch.nn.Module):
     normalize_kind: int
     fixed_statistics: Tensor | None
 

@@ -11,16 +11,19 @@ from torch import Tensor
 
 from nemo_ext.asr.featurizer import FusedFilterbankFeatures
 from nemo_ext.asr.neural_types import light_typecheck
+from nemo_ext.asr.not_scriptable import NotScriptable
 from nemo_ext.asr.preprocessor_arguments import TAPERED_WINDOWS, arguments_for_stock
+from nemo_ext.asr.preprocessor_parity import check_same_features, why_features_would_change
 from nemo_ext.asr.replacing import ReplacesStock
 from nemo_ext.errors import InputError
+from nemo_ext.ops.option_values import plain
 from nemo_ext.ops.python_rng import own_generator
 from nemo_ext.replacements import Options
 
 STOCK_ARGUMENTS = tuple(inspect.signature(AudioToMelSpectrogramPreprocessor.__init__).parameters)[1:]
 
 
-class FusedMelPreprocessor(ReplacesStock, AudioToMelSpectrogramPreprocessor):
+class FusedMelPreprocessor(ReplacesStock, NotScriptable, AudioToMelSpectrogramPreprocessor):
     """`AudioToMelSpectrogramPreprocessor` in one fused pass, with the same arguments, state dict and results.
 
     Args:
@@ -72,9 +75,9 @@ class FusedMelPreprocessor(ReplacesStock, AudioToMelSpectrogramPreprocessor):
         if window in TAPERED_WINDOWS:
             # Stock builds it in the default dtype, which bf16-true changes.
             stock.window = self.torch_windows[window](self.win_length, periodic=False, dtype=torch.float32)
-        stock.pad_to = pad_to
+        stock.pad_to = plain(pad_to)
         self.featurizer: FusedFilterbankFeatures = FusedFilterbankFeatures(stock, backend, own_generator(rng))
-        self._check_buffers(features * frame_splicing)
+        self._check_buffers(arguments["features"] * arguments["frame_splicing"])
 
     @classmethod
     def replacing(cls, module: AudioToMelSpectrogramPreprocessor, options: Options) -> Self:
@@ -82,6 +85,13 @@ class FusedMelPreprocessor(ReplacesStock, AudioToMelSpectrogramPreprocessor):
         new.featurizer = FusedFilterbankFeatures(module.featurizer, new.featurizer.backend, new.featurizer._rng)
         new.dtype_sentinel_tensor = module.dtype_sentinel_tensor
         return new.train(module.training)
+
+    @classmethod
+    def why_no_gain(cls, module: AudioToMelSpectrogramPreprocessor, model: Any) -> str | None:
+        return None if isinstance(module, cls) else why_features_would_change(module, model)
+
+    def check_against(self, stock: AudioToMelSpectrogramPreprocessor) -> None:
+        check_same_features(self, stock)
 
     def _check_buffers(self, features: int) -> None:
         fixed, filters = self.featurizer.fixed_statistics, self.featurizer.fb

@@ -1,36 +1,67 @@
 """Checking a mel preprocessor's arguments before stock meets them, so that errors name the option and the fix."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from nemo_ext.checks import is_number, is_whole, require
 from nemo_ext.errors import InputError
+from nemo_ext.ops.option_values import check_switch, is_fill, is_finite, plain
 
 TAPERED_WINDOWS = ("hann", "hamming", "blackman", "bartlett")
 RECTANGULAR_WINDOWS = ("none", "None", "null", "ones", None)
 
-_POSITIVE_WHOLE = ("sample_rate", "features", "frame_splicing")
-_NUMBERS = ("lowfreq", "dither", "pad_value", "mag_power", "nb_augmentation_prob", "nb_max_freq")
+_COUNTS = ("sample_rate", "features", "frame_splicing")
+
+
+def _is_count(value: Any) -> bool:
+    return is_finite(value) and value >= 1 and value % 1 == 0
+
+
+def _or_unset(holds: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """NeMo's recipes write `false` as well as `null` for an option that is not set."""
+    return lambda value: value is None or value is False or holds(value)
+
+
+# Options, what each must satisfy, and how to say so.
+_RULES: list[tuple[tuple[str, ...], Callable[[Any], bool], str]] = [
+    (_COUNTS, _is_count, "a whole number from 1"),
+    (("lowfreq", "mag_power"), is_finite, "a number"),
+    (("dither",), lambda value: value is None or is_finite(value), "a number"),
+    (("nb_max_freq",), is_number, "a number"),
+    (("pad_value",), is_fill, "a number"),
+    (("preemph", "highfreq", "window_size", "window_stride"), _or_unset(is_finite), "a number or null"),
+    (("n_window_size", "n_window_stride", "n_fft"), _or_unset(is_whole), "a whole number or null"),
+    (("nb_augmentation_prob",), lambda value: is_number(value) and 0 <= value <= 1, "a number from 0 to 1"),
+    (("pad_to",), lambda value: value == "max" or is_whole(value), "a whole number or 'max'"),
+    (("window",), lambda value: value in TAPERED_WINDOWS + RECTANGULAR_WINDOWS, f"{TAPERED_WINDOWS} or 'none'"),
+    (("mel_norm",), lambda value: value in ("slaney", None) or is_number(value), "'slaney', a number or null"),
+    (("log_zero_guard_type",), lambda value: value in ("add", "clamp"), "'add' or 'clamp'"),
+    (
+        ("log_zero_guard_value",),
+        lambda value: value in ("tiny", "eps") or is_finite(value),
+        "a number, 'tiny' or 'eps'",
+    ),
+]
+_SWITCHES = ("log", "exact_pad", "use_torchaudio", "stft_exact_pad", "stft_conv")
+
+
+def checked_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """Check each of the arguments in `given` on its own, and make its numbers Python's."""
+    for names, holds, expected in _RULES:
+        for name in names:
+            if name in given:
+                require(holds(given[name]), name, given[name], expected)
+    for name in _SWITCHES:
+        check_switch(name, given.get(name))
+    return {name: int(value) if name in _COUNTS else plain(value) for name, value in given.items()}
 
 
 def arguments_for_stock(given: dict[str, Any]) -> dict[str, Any]:
-    """Check `given`, and respell the values that are sound but crash stock's constructor."""
-    for name in _POSITIVE_WHOLE:
-        _require(is_number(given[name]) and given[name] >= 1 and given[name] % 1 == 0, name, given, "a whole number")
-    for name in _NUMBERS:
-        _require(is_number(given[name]), name, given, "a number")
-    for name in ("preemph", "highfreq", "window_size", "window_stride"):
-        _require(not given[name] or is_number(given[name]), name, given, "a number or null")
-    _require(given["window"] in TAPERED_WINDOWS + RECTANGULAR_WINDOWS, "window", given, f"{TAPERED_WINDOWS} or 'none'")
-    _require(given["log_zero_guard_type"] in ("add", "clamp"), "log_zero_guard_type", given, "'add' or 'clamp'")
-    guard = given["log_zero_guard_value"]
-    _require(guard in ("tiny", "eps") or is_number(guard), "log_zero_guard_value", given, "a number, 'tiny' or 'eps'")
-    _require(given["pad_to"] == "max" or is_whole(given["pad_to"]), "pad_to", given, "a whole number or 'max'")
-    _require(0 <= given["nb_augmentation_prob"] <= 1, "nb_augmentation_prob", given, "a number from 0 to 1")
-
+    """Check all the arguments together, and respell the values that are sound but crash stock's constructor."""
+    given = checked_arguments(given)
     taps, hop = _samples(given, "window_size"), _samples(given, "window_stride")
     n_fft = given["n_fft"] or 1 << (taps - 1).bit_length()
-    _require(is_whole(n_fft), "n_fft", given, "a whole number")
     if n_fft < taps:
         raise InputError(
             f"n_fft={n_fft} is shorter than the {taps}-sample window; use n_fft>={taps} or leave it unset."
@@ -38,8 +69,9 @@ def arguments_for_stock(given: dict[str, Any]) -> dict[str, Any]:
     if given["exact_pad"] and (hop % 2 or hop > n_fft):
         raise InputError(f"exact_pad needs an even window_stride of at most n_fft samples, not {hop}.")
     nyquist = given["sample_rate"] / 2
-    _require(0 <= given["lowfreq"] < (given["highfreq"] or nyquist), "lowfreq", given, "a frequency below highfreq")
-    if (given["highfreq"] or 0) > nyquist:
+    lowest, highest = given["lowfreq"], given["highfreq"] or nyquist
+    require(0 <= lowest < highest, "lowfreq", lowest, "a frequency below highfreq")
+    if highest > nyquist:
         warnings.warn(
             f"highfreq={given['highfreq']} is above the Nyquist frequency, so the top mel filters are empty or cut "
             f"short; use highfreq<={nyquist:g}.",
@@ -60,7 +92,3 @@ def _samples(given: dict[str, Any], in_seconds: str) -> int:
     if not is_whole(samples) or samples < 1:
         raise InputError(f"give {in_seconds} in seconds or {in_samples} in samples, at least one sample long.")
     return samples
-
-
-def _require(holds: bool, name: str, given: dict[str, Any], expected: str) -> None:
-    require(holds, name, given[name], expected)

@@ -3,21 +3,25 @@
 import inspect
 import random
 import warnings
-from typing import Self
+from typing import Any, Self
 
 import torch
 from nemo.collections.asr.modules import SpectrogramAugmentation
 from torch import Tensor
 
 from nemo_ext.asr.neural_types import light_typecheck
+from nemo_ext.asr.not_scriptable import NotScriptable
+from nemo_ext.asr.packed_sequences import padded_rows
 from nemo_ext.asr.replacing import ReplacesStock
-from nemo_ext.checks import is_number, require
+from nemo_ext.asr.spec_augment_parity import check_same_masks, why_masks_would_change
+from nemo_ext.checks import require
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.lengths import checked_lengths
 from nemo_ext.ops.masks import apply_masks
 from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings
 from nemo_ext.ops.masks.time_warp import warp
+from nemo_ext.ops.option_values import check_switch, is_fill, plain
 from nemo_ext.ops.python_rng import own_generator
 from nemo_ext.replacements import Options
 
@@ -29,7 +33,7 @@ _STOCK_MASK_SETTINGS = [
 ]
 
 
-class FastSpecAugment(ReplacesStock, SpectrogramAugmentation):
+class FastSpecAugment(ReplacesStock, NotScriptable, SpectrogramAugmentation):
     """`SpectrogramAugmentation` in one pass. By default it masks the same cells, within each row's length.
 
     Symbols are those of Park et al. (2019, 2020): `freq_masks` is m_F, `freq_width` F, `time_masks` m_T, and
@@ -76,9 +80,13 @@ class FastSpecAugment(ReplacesStock, SpectrogramAugmentation):
     ) -> None:
         super().__init__()
         del self.spec_cutout, self.spec_augment  # lambdas, which cannot be pickled
+        check_switch("use_vectorized_spec_augment", use_vectorized_spec_augment)
+        check_switch("use_numba_spec_augment", use_numba_spec_augment)
+        check_switch("legacy_mode", legacy_mode)
+        check_switch("inplace", inplace)
         if use_numba_spec_augment:
             warnings.warn("use_numba_spec_augment has no effect on FastSpecAugment; remove it.", stacklevel=2)
-        require(mask_value == "mean" or is_number(mask_value), "mask_value", mask_value, "a number or 'mean'")
+        require(mask_value == "mean" or is_fill(mask_value), "mask_value", mask_value, "a number or 'mean'")
         settings = MaskSettings(
             freq_masks=freq_masks,
             time_masks=time_masks,
@@ -87,7 +95,7 @@ class FastSpecAugment(ReplacesStock, SpectrogramAugmentation):
             rect_masks=rect_masks,
             rect_time=rect_time,
             rect_freq=rect_freq,
-            legacy_mode=legacy_mode or not use_vectorized_spec_augment,
+            legacy_mode=bool(legacy_mode) or not use_vectorized_spec_augment,
             sampling=sampling,
             max_masked_share=max_masked_share,
             time_mask_rate=time_mask_rate,
@@ -95,7 +103,7 @@ class FastSpecAugment(ReplacesStock, SpectrogramAugmentation):
             time_warp=time_warp,
         )
         self.sampler = MaskSampler(settings, own_generator(rng))
-        self.mask_value, self.inplace, self.backend = mask_value, inplace, check_backend(backend)
+        self.mask_value, self.inplace, self.backend = plain(mask_value), bool(inplace), check_backend(backend)
 
     @classmethod
     def running_options(cls, module: SpectrogramAugmentation, configured: Options) -> Options:
@@ -106,12 +114,21 @@ class FastSpecAugment(ReplacesStock, SpectrogramAugmentation):
             written = options.get(name, defaults[name].default)
             running = getattr(getattr(module, part), attribute, 0 if name.endswith("_masks") else written)
             if running != written:
-                options[name] = running
+                options[name] = plain(running)
         return options
 
     @classmethod
     def replacing(cls, module: SpectrogramAugmentation, options: Options) -> Self:
         return cls(**options).train(module.training)
+
+    @classmethod
+    def why_no_gain(cls, module: SpectrogramAugmentation, model: Any) -> str | None:
+        return None if isinstance(module, cls) else why_masks_would_change(module, model)
+
+    def check_against(self, stock: SpectrogramAugmentation, device: torch.device | None = None) -> None:
+        """Neither module holds a tensor, so `device` is by default the current GPU if this process uses one."""
+        uses_gpu = torch.cuda.is_initialized() and self.backend != "numba"
+        check_same_masks(self, stock, device or torch.device("cuda" if uses_gpu else "cpu"))
 
     @light_typecheck
     def forward(self, input_spec: Tensor, length: Tensor) -> Tensor:
@@ -125,6 +142,13 @@ class FastSpecAugment(ReplacesStock, SpectrogramAugmentation):
         if warps is not None:
             input_spec, inplace = warp(input_spec, length, warps), True  # the warped copy is ours
         return apply_masks(input_spec, length, masks, fill=fill, inplace=inplace, backend=self.backend)
+
+    def forward_packed(self, input_spec: Any) -> Any:
+        """What a later NeMo calls on rows laid end to end. Inherited, it would look for stock's submodules."""
+        width = input_spec.padded_length or input_spec.max_seqlen
+        padded, is_valid = padded_rows(input_spec.data, input_spec.lengths, width)
+        masked = self.forward(input_spec=padded.transpose(1, 2), length=input_spec.lengths)
+        return input_spec.with_data(masked.transpose(1, 2)[is_valid])
 
 
 def _row_means(features: Tensor, lengths: Tensor) -> Tensor:

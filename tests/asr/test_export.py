@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from nemo_ext import FastSpecAugment, FusedNormalizer
 from tests.support.parity import assert_within, exported, fused, stock_with_bounds
 from tests.support.recipes import ASR, PREPROCESSORS
 from tests.support.signals import speech
@@ -23,3 +25,13 @@ def test_fixed_statistics_travel_in_the_onnx_file(tmp_path):
     run = exported(fused(normalize={"fixed_mean": [-8.0] * 80, "fixed_std": [2.0] * 80}), tmp_path / "front_end.onnx")
     raw, frames, bounds = stock_with_bounds(ASR | {"normalize": None, "pad_value": -8}, *speech())
     assert_within(run(*speech()), ((raw + 8) / 2, frames, bounds))
+
+
+@pytest.mark.parametrize("build", [fused, lambda: fused().featurizer, FusedNormalizer, FastSpecAugment])
+def test_scripting_is_refused_in_one_line_that_names_the_way_that_works(build):
+    module = build()
+    for each in (module, torch.nn.Sequential(module)):
+        with pytest.raises(
+            ValueError, match=rf"^torch.jit.script cannot compile {type(module).__name__}.*jit.trace.*$"
+        ):
+            torch.jit.script(each)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from nemo_ext.checks import check_share, check_whole
 from nemo_ext.errors import InputError
+from nemo_ext.ops.option_values import plain
 
 DEFAULT_MAX_MASKED_SHARE = 0.8
 _LARGEST_COUNT = 2**24 - 1  # the draws are float32
@@ -28,6 +29,7 @@ class MaskSettings:
     time_warp: int = 0
 
     def __post_init__(self) -> None:
+        vars(self).update({name: plain(value) for name, value in vars(self).items()})
         for name in ("freq_masks", "time_masks", "freq_width", "rect_masks", "rect_time", "rect_freq", "time_warp"):
             check_whole(name, getattr(self, name), most=_LARGEST_COUNT)
         if isinstance(self.time_width, float):

@@ -1,5 +1,6 @@
 """Mean and variance normalization of padded feature batches."""
 
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -22,6 +23,17 @@ OP = Op[Kernels, Variant](
 )
 
 
+def _stock_zeroes_padding() -> bool:
+    """NeMo's `per_feature` does since 3.0. The version is read, because the ops never import NeMo."""
+    try:
+        return not metadata.version("nemo_toolkit").startswith("2.")
+    except metadata.PackageNotFoundError:
+        return True
+
+
+_PER_FEATURE_PADDING = 0.0 if _stock_zeroes_padding() else None
+
+
 def normalize_batch(
     x: Tensor, seq_len: Tensor, normalize_type: Any, *, backend: str = "auto"
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -34,7 +46,7 @@ def normalize_batch(
 
     Returns:
         The features, the mean and the deviation: `[batch, features]`, `[batch]`, or the fixed values as given.
-        As in stock, `per_feature` zeroes the padding and the others scale it too.
+        As in the installed NeMo, padding is scaled too, except that from 3.0 on `per_feature` zeroes it.
 
     Example:
         features, mean, deviation = normalize_batch(features, lengths, "per_feature")
@@ -44,7 +56,8 @@ def normalize_batch(
         options.warn_if_unknown(normalize_type)
         return x, None, None
     fixed = options.fixed_statistics(normalize_type, x.device) if kind == options.FIXED else None
-    result, statistics = normalize(x, seq_len, kind, fixed, 0.0 if kind == options.PER_FEATURE else None, backend)
+    padding = _PER_FEATURE_PADDING if kind == options.PER_FEATURE else None
+    result, statistics = normalize(x, seq_len, kind, fixed, padding, backend)
     if fixed is not None:
         mean, deviation = fixed.view(2, *torch.as_tensor(normalize_type["fixed_mean"]).shape)
         return result, mean, deviation

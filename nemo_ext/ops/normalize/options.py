@@ -1,7 +1,7 @@
 """Reading NeMo's `normalize` setting."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ def fixed_statistics(normalize: Mapping[str, Any], device: torch.device | None =
     """The means and the deviations as float32 `[2, values]`."""
     try:
         values = [normalize[key] for key in ("fixed_mean", "fixed_std")]
+        if any(map(_holds_a_bool, values)):
+            raise TypeError
         statistics = torch.stack([torch.as_tensor(value, dtype=torch.float32).flatten() for value in values])
     except (TypeError, ValueError, RuntimeError):
         raise InputError("normalize: fixed_mean and fixed_std must be two lists of numbers of one length.") from None
@@ -44,6 +46,12 @@ def fixed_statistics(normalize: Mapping[str, Any], device: torch.device | None =
     if is_readable and not (statistics.isfinite().all() and (statistics[1] > 0).all()):
         raise InputError("normalize: fixed_mean must be finite and fixed_std above 0; `nemo-ext stats` computes both.")
     return statistics.to(device, non_blocking=True)
+
+
+def _holds_a_bool(values: Any) -> bool:
+    if isinstance(values, Sequence) and not isinstance(values, str):
+        return any(map(_holds_a_bool, values))
+    return isinstance(values, bool) or "bool" in str(getattr(values, "dtype", ""))
 
 
 def check_statistics(statistics: Tensor, batch: int, features: int) -> None:
