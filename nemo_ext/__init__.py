@@ -8,6 +8,7 @@ from nemo_ext.collection import CLASSES
 
 if TYPE_CHECKING:
     from nemo_ext.asr.accelerate import accelerate as accelerate
+    from nemo_ext.asr.encoder import PackedConformerEncoder as PackedConformerEncoder
     from nemo_ext.asr.normalizer import FusedNormalizer as FusedNormalizer
     from nemo_ext.asr.preprocessor import FusedMelPreprocessor as FusedMelPreprocessor
     from nemo_ext.asr.spec_augment import FastSpecAugment as FastSpecAugment

@@ -89,6 +89,15 @@ def _respell_spec_augment(options: Options) -> list[str]:
 
 REPLACEMENTS = (
     Replacement(
+        feature="encoder",
+        name="PackedConformerEncoder",
+        home="nemo_ext.asr.encoder",
+        stock_targets=_asr_module("conformer_encoder", "ConformerEncoder"),
+        attribute="encoder",
+        config_key="encoder",
+        speed_options=("backend", "recompute"),
+    ),
+    Replacement(
         feature="front_end",
         name="FusedMelPreprocessor",
         home="nemo_ext.asr.preprocessor",

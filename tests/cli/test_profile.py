@@ -67,7 +67,12 @@ def test_only_what_helped_in_every_round_is_offered_and_the_overrides_work(loads
     }
     own = _as_override({"_target_": "nemo.collections.ext.SpecAugmentSchedule", "steps": [0, 9], "strengths": [0, 1]})
     profile = Profile(runs, {}, torch.device("cpu"), 16000, {})
-    text = advice(profile, loads_its_model=loads_its_model, swapped=[each for each in REPLACEMENTS if each.by_default], kept_callbacks=[own])
+    text = advice(
+        profile,
+        loads_its_model=loads_its_model,
+        swapped=[each for each in REPLACEMENTS if each.by_default],
+        kept_callbacks=[own],
+    )
     assert "LengthBucketing helps: it saved 20.0% to 30.0%" in text and "Prefetch would not clearly help" in text
     assert "compare held-out loss" in text
     overrides = shlex.split(text.partition("Overrides to paste:")[2].replace("\\\n", ""))

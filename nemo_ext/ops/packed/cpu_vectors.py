@@ -1,0 +1,112 @@
+"""What these kernels need beyond `cpu_tools`: ragged ends, selection, the sigmoid and dropout's draws."""
+
+import math
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nemo_ext.ops.cpu_tools.simd import (
+    LANES,
+    at_least,
+    floats,
+    inlined,
+    lane_numbers,
+    load,
+    reinterpret,
+    signed_to_floats,
+    splat,
+    store,
+)
+
+_WORD = ir.IntType(32)
+_VECTOR, _MASK = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(1), LANES)
+_POINTER = types.CPointer(types.float32)
+
+_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest whole number in a float's lowest bits.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
+# Past this the sigmoid is 0 or 1. Tiny results would turn subnormal, which slows the next matrix product.
+_SATURATED = 40.0
+
+
+@intrinsic
+def where_below(typing: Any, value: Any, bound: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where `value < bound`; NaN takes `otherwise`."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
+
+    return floats(floats, floats, floats, floats), lower
+
+
+def _first_lanes(builder: Any, pointer: Any, offset: Any, count: Any) -> tuple[Any, Any]:
+    """The address and the mask of a partial access."""
+    mask = ir.Constant(_MASK, None)
+    for lane in range(LANES):
+        mask = builder.insert_element(mask, builder.icmp_signed(">", count, count.type(lane)), _WORD(lane))
+    return builder.bitcast(builder.gep(pointer, [offset]), _VECTOR.as_pointer()), mask
+
+
+def _call_masked(builder: Any, access: str, result: Any, operands: list[Any]) -> Any:
+    shape = ir.FunctionType(result, [operand.type for operand in operands])
+    name = f"llvm.masked.{access}.v{LANES}f32.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), operands)
+
+
+@intrinsic
+def _load_first(typing: Any, pointer: Any, offset: Any, count: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, mask = _first_lanes(builder, *args)
+        return _call_masked(builder, "load", _VECTOR, [address, _WORD(4), mask, ir.Constant(_VECTOR, None)])
+
+    return floats(_POINTER, types.intp, types.intp), lower
+
+
+@intrinsic
+def _store_first(typing: Any, pointer: Any, offset: Any, count: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, mask = _first_lanes(builder, *args[:3])
+        _call_masked(builder, "store", ir.VoidType(), [args[3], address, _WORD(4), mask])
+
+    return types.void(_POINTER, types.intp, types.intp, floats), lower
+
+
+@inlined
+def load_before(pointer: Any, offset: int, end: int) -> Any:
+    """A vector from `offset`, with zeros from `end` on, where nothing is read."""
+    return load(pointer, offset) if offset + LANES <= end else _load_first(pointer, offset, end - offset)
+
+
+@inlined
+def store_before(pointer: Any, offset: int, end: int, value: Any) -> None:
+    if offset + LANES <= end:
+        store(pointer, offset, value)
+    else:
+        _store_first(pointer, offset, end - offset, value)
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """For |x| < 87, as 2^n e^r with |r| ≤ ln 2 / 2."""
+    shifted = x * (1 / math.log(2.0)) + _ROUNDER
+    whole = shifted - _ROUNDER
+    r = x - whole * _LN2_HIGH - whole * _LN2_LOW
+    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    return series * reinterpret((reinterpret(shifted) + 127) * (1 << 23))
+
+
+@inlined
+def sigmoid(x: Any) -> Any:
+    floor = splat(-_SATURATED)
+    return where_below(x, floor, splat(0.0), 1.0 / (1.0 + exp(at_least(0.0 - at_least(x, floor), floor))))
+
+
+@inlined
+def uniform(key: int, cell: int) -> Any:
+    """Draws in [0, 1) that depend only on the 64-bit `key` and on `cell + lane`."""
+    bits = lane_numbers() + (cell + key)
+    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
+    bits = (bits ^ (bits >> 15) ^ ((key >> 32) + (cell >> 32))) * 0x735A2D97
+    return signed_to_floats((bits ^ (bits >> 15)) >> 8) * 2.0**-24

@@ -1,0 +1,124 @@
+import copy
+import inspect
+import pickle
+import random
+
+import pytest
+import torch
+from nemo.collections.asr.modules import ConformerEncoder
+from torch import nn
+
+from nemo_ext import PackedConformerEncoder
+from nemo_ext.asr.encoder import normalized_convolution, support
+from nemo_ext.errors import InputError
+from nemo_ext.ops.backend import BackendError
+from tests.asr.encoder.pairs import PATHS, SMALL, assert_same, features_for, packed_copy, step, stock_encoder
+from tests.support.logs import nemo_log
+
+
+def test_one_seed_builds_stocks_weights_in_stocks_order():
+    built = []
+    for kind in (PackedConformerEncoder, ConformerEncoder):
+        torch.manual_seed(3)
+        built.append(kind(**SMALL))
+    assert list(built[0].state_dict()) == list(built[1].state_dict())
+    assert_same(*(list(each.parameters()) for each in built), tolerance=0)
+
+
+@pytest.mark.parametrize("option", [{"backend": "fast"}, {"backend": "triton"}, {"recompute": "yes"}])
+def test_a_bad_option_is_refused_by_name(option):
+    with pytest.raises(InputError, match=next(iter(option))):
+        PackedConformerEncoder(**SMALL | option)
+    with pytest.raises(InputError, match=next(iter(option))):
+        PackedConformerEncoder.replacing(stock_encoder(), option)
+
+
+def test_numba_by_name_refuses_a_dtype_that_it_lacks():
+    with pytest.raises(BackendError, match="float64"):
+        step(ours := packed_copy(stock_encoder(), "numba"), *features_for(ours, [20]))
+
+
+def test_replacing_shares_every_weight_draws_nothing_and_keeps_run_time_changes():
+    stock = stock_encoder(att_context_size=[[-1, -1], [2, 1]]).eval()
+    stock.set_default_att_context_size([2, 1])
+    stock.layers[0].requires_grad_(False)
+    before = torch.get_rng_state(), random.getstate()
+    ours = PackedConformerEncoder.replacing(stock, {})
+    assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+    assert type(stock) is ConformerEncoder and not ours.training
+    assert all(a is b for a, b in zip(ours.children(), stock.children(), strict=True))
+    batch = features_for(stock, [50, 9])
+    assert_same(step(ours, *batch), step(stock, *batch))
+    ours.pos_enc = None
+    assert stock.pos_enc is not None
+
+
+def test_a_pickled_encoder_keeps_its_options():
+    restored = pickle.loads(pickle.dumps(PackedConformerEncoder(**SMALL, backend="torch", recompute=True)))
+    assert (restored.backend, restored.recompute) == ("torch", True)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_check_passes_in_inference_mode_and_touches_nothing(path, dtype):
+    with torch.inference_mode():
+        stock = stock_encoder(dtype, dropout=0.1, dropout_att=0.1, dropout_emb=0.1, stochastic_depth_drop_prob=0.5)
+        stock = nn.SyncBatchNorm.convert_sync_batchnorm(stock).eval()
+        before = copy.deepcopy(stock.state_dict())
+        PackedConformerEncoder.replacing(stock, {"backend": path}).check_against(stock)
+    assert_same(stock.state_dict(), before, tolerance=0)
+    assert not any(module.training for module in stock.modules())
+    assert stock.layers[0].dropout.p == 0.1 and all(weight.grad is None for weight in stock.parameters())
+
+
+def test_the_check_notices_statistics_that_leave_the_padding_out(monkeypatch):
+    moments = normalized_convolution.padded_moments
+    monkeypatch.setattr(normalized_convolution, "padded_moments", lambda seen, _, ranks: moments(seen, 0, ranks))
+    stock = stock_encoder()
+    with pytest.raises(AssertionError, match="differs from stock's"):
+        PackedConformerEncoder.replacing(stock, {}).check_against(stock)
+
+
+def with_hook(encoder):
+    encoder.layers[1].register_forward_hook(lambda module, args, output: 2 * output)
+
+
+def with_foreign_layer(encoder):
+    encoder.layers[0].feed_forward1.activation = nn.GELU()
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "reason"),
+    [
+        ({"self_attention_model": "rel_pos_local_attn", "att_context_size": [4, 4]}, None, "rel_pos_local_attn"),
+        ({"subsampling": "stacking"}, None, "pre_encode is a StackingSubsampling"),
+        ({"subsampling_factor": 1}, None, "pre_encode is a Linear"),
+        ({"conv_norm_type": "group_norm2"}, None, "layers.0.conv.batch_norm is a GroupNorm"),
+        ({"reduction": "pooling", "reduction_factor": 2, "reduction_position": 0}, None, "reduction"),
+        ({}, with_hook, "layers.1 has a hook"),
+        ({}, with_foreign_layer, "activation is a GELU"),
+    ],
+)
+def test_what_is_not_served_runs_stocks_code_and_says_so_once(options, change, reason):
+    stock = stock_encoder(**options).eval()
+    if change:
+        change(stock)
+    ours, batch = packed_copy(stock), features_for(stock, [50, 9])
+    with nemo_log() as lines:
+        step(ours, *batch)
+        assert_same(step(ours, *batch), step(stock, *batch), tolerance=0)
+    assert len(lines) == 1 and reason in lines[0]
+    assert reason in PackedConformerEncoder.why_no_gain(stock, None)
+
+
+def test_every_argument_of_this_nemo_is_known_and_a_new_one_would_run_stock(monkeypatch):
+    assert PackedConformerEncoder.why_no_gain(stock_encoder(), None) is None
+    *_, last = inspect.signature(ConformerEncoder.__init__).parameters
+    monkeypatch.setattr(support, "_KNOWN_ARGUMENTS", support._KNOWN_ARGUMENTS - {last})
+    monkeypatch.setattr(support, "unknown_arguments", support.unknown_arguments.__wrapped__)
+    assert last in PackedConformerEncoder.why_no_gain(stock_encoder(), None)
+
+
+def test_features_of_the_wrong_width_get_stocks_error():
+    with pytest.raises(ValueError, match="should have shape"):
+        packed_copy(stock_encoder())(audio_signal=torch.zeros(1, 3, 20), length=torch.tensor([20]))

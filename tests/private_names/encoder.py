@@ -1,0 +1,18 @@
+_SUBMODULES = "nemo.collections.asr.parts.submodules"
+
+NAMES = [
+    ("nemo.collections.asr.modules", "ConformerEncoder._create_masks"),
+    ("nemo.collections.asr.modules", "ConformerEncoder._feat_in"),
+    ("nemo.collections.asr.modules", "ConformerEncoder._prepare_for_export"),
+    ("nemo.core.classes.mixins", "AccessMixin._registry"),
+    (f"{_SUBMODULES}.causal_convs", "CausalConv1D._left_padding"),
+    (f"{_SUBMODULES}.causal_convs", "CausalConv1D._right_padding"),
+    (f"{_SUBMODULES}.subsampling", "ConvSubsampling._sampling_num"),
+    (f"{_SUBMODULES}.subsampling", "ConvSubsampling._subsampling"),
+    ("torch", "_softmax_backward_data"),
+    ("torch.nn", "Module._backward_hooks"),
+    ("torch.nn", "Module._backward_pre_hooks"),
+    ("torch.nn", "Module._forward_hooks"),
+    ("torch.nn", "Module._forward_pre_hooks"),
+    ("torch.nn", "Module._modules"),
+]
