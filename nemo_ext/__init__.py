@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from nemo_ext.asr.normalizer import FusedNormalizer as FusedNormalizer
     from nemo_ext.asr.preprocessor import FusedMelPreprocessor as FusedMelPreprocessor
     from nemo_ext.asr.spec_augment import FastSpecAugment as FastSpecAugment
+    from nemo_ext.asr.transducer_joint import FusedTransducerJoint as FusedTransducerJoint
     from nemo_ext.callbacks.exact_evaluation import ExactEvaluation as ExactEvaluation
     from nemo_ext.callbacks.fast_front_end import FastFrontEnd as FastFrontEnd
     from nemo_ext.callbacks.length_bucketing import LengthBucketing as LengthBucketing

@@ -119,6 +119,15 @@ REPLACEMENTS = (
         respell_for_stock=_respell_spec_augment,
         by_default=True,
     ),
+    Replacement(
+        feature="joint",
+        name="FusedTransducerJoint",
+        home="nemo_ext.asr.transducer_joint",
+        stock_targets=_asr_module("rnnt", "RNNTJoint"),
+        attribute="joint",
+        config_key="joint",
+        speed_options=("backend", "gradient_tolerance"),
+    ),
 )
 BY_FEATURE = {replacement.feature: replacement for replacement in REPLACEMENTS}
 
