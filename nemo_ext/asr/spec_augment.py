@@ -17,10 +17,9 @@ from nemo_ext.asr.spec_augment_parity import check_same_masks, why_masks_would_c
 from nemo_ext.checks import require
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.lengths import checked_lengths
-from nemo_ext.ops.masks import apply_masks
+from nemo_ext.ops.masks import apply_masks, row_means, warp
 from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings
-from nemo_ext.ops.masks.time_warp import warp
 from nemo_ext.ops.option_values import check_switch, is_fill, plain
 from nemo_ext.ops.python_rng import own_generator
 from nemo_ext.replacements import Options
@@ -137,10 +136,10 @@ class FastSpecAugment(ReplacesStock, NotScriptable, SpectrogramAugmentation):
         if input_spec.numel() == 0 or not (sum(settings.box_counts) or settings.time_warp):
             return input_spec
         masks, warps = self.sampler.draw(length, input_spec.shape[1], input_spec.shape[2], self.backend)
-        fill = _row_means(input_spec, length) if self.mask_value == "mean" else float(self.mask_value)
+        fill = row_means(input_spec, length, self.backend) if self.mask_value == "mean" else float(self.mask_value)
         inplace = self.inplace
         if warps is not None:
-            input_spec, inplace = warp(input_spec, length, warps), True  # the warped copy is ours
+            input_spec, inplace = warp(input_spec, length, warps, self.backend), True  # the warped copy is ours
         return apply_masks(input_spec, length, masks, fill=fill, inplace=inplace, backend=self.backend)
 
     def forward_packed(self, input_spec: Any) -> Any:
@@ -149,9 +148,3 @@ class FastSpecAugment(ReplacesStock, NotScriptable, SpectrogramAugmentation):
         padded, is_valid = padded_rows(input_spec.data, input_spec.lengths, width)
         masked = self.forward(input_spec=padded.transpose(1, 2), length=input_spec.lengths)
         return input_spec.with_data(masked.transpose(1, 2)[is_valid])
-
-
-def _row_means(features: Tensor, lengths: Tensor) -> Tensor:
-    is_valid = torch.arange(features.shape[2], device=features.device) < lengths.unsqueeze(1)
-    frame_means = features.detach().mean(1, dtype=torch.float32)
-    return frame_means.where(is_valid, 0).sum(1) / is_valid.sum(1).clamp(min=1)

@@ -139,5 +139,6 @@ def test_every_backend_applies_the_same_extras(target):
     for backend in (target.backend, "torch"):
         torch.manual_seed(0)
         results.append(FastSpecAugment(**options, backend=backend)(input_spec=features, length=lengths))
-    assert torch.equal(*results) and (results[0] == 0).any()
+    torch.testing.assert_close(*results)
+    assert torch.equal(results[0] == 0, results[1] == 0) and (results[0] == 0).any()
     assert torch.equal(features.cpu(), noise(3, 20, 70))

@@ -19,6 +19,8 @@ from nemo_ext.ops.log_mel import cuda as log_mel
 from nemo_ext.ops.log_mel.options import LogMelOptions
 from nemo_ext.ops.masks import cuda as masks
 from nemo_ext.ops.masks.boxes import Masks, SpanDraws
+from nemo_ext.ops.masks.sampler import MaskSampler
+from nemo_ext.ops.masks.settings import MaskSettings
 from nemo_ext.ops.normalize import cuda as normalize
 from nemo_ext.ops.normalize.options import ALL_FEATURES, FIXED, PER_FEATURE
 from nemo_ext.ops.triton_tools import recorded_launches
@@ -52,6 +54,16 @@ def launches(batch, samples):
             for fill, inplace in ((0.0, False), (meta(batch), True)):
                 boxes = Masks(meta(batch, 12, 4, dtype=torch.int32), 10, 2)
                 masks.apply_masks(meta(batch, 80, frames, dtype=dtype), lengths, boxes, fill, inplace)
+            features = meta(batch, 80, frames, dtype=dtype)
+            masks.warp(features, lengths, meta(batch, 2))
+            masks.row_means(features, lengths)
+        for options in (
+            {"sampling": "balanced", "time_width": 0.05, "time_mask_rate": 0.04, "time_warp": 5},
+            {"sampling": "balanced", "max_masked_share": 1.0},
+            {"time_warp": 5},
+            {"probability": 0.5},
+        ):
+            MaskSampler(MaskSettings(freq_masks=2, time_masks=10, **options)).draw(lengths, 80, frames, "triton")
         for width in (25, 0.05):
             masks.place_spans(SpanDraws.draw(batch, 10, 2, audio.device), lengths, 80, frames, width, 27)
     return recorded
@@ -61,6 +73,12 @@ def specialization(launch, backend):
     """What Triton's own launcher would key its cache on."""
     bind = create_function_from_signature(launch.kernel.signature, launch.kernel.params, backend)
     return bind(*launch.outputs, *launch.inputs, **launch.constants)[1]
+
+
+def lanes_along_last_axis(ttgir):
+    """For each load of a tile, how many of a warp's 32 threads read along its last axis."""
+    lanes = dict(re.findall(r"^(#\w+) = #ttg.blocked<.*threadsPerWarp = \[\d+, (\d+)\]", ttgir, re.MULTILINE))
+    return [int(lanes.get(layout, 0)) for layout in re.findall(r"tt\.load .*: tensor<\d+x\d+x\S+, (#\w+)>", ttgir)]
 
 
 def build(launch, target):
@@ -83,6 +101,7 @@ def build(launch, target):
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),
         "spilled_bytes": sum(map(int, re.search(r"(\d+) bytes spill stores, (\d+) bytes spill loads", log).groups())),
         "uses_tf32": "tf32" in compiled.asm["ptx"],
+        "lanes_along_last_axis": lanes_along_last_axis(compiled.asm["ttgir"]),
     }
 
 
@@ -90,5 +109,10 @@ if __name__ == "__main__":
     targets = [GPUTarget("cuda", chip, 32) for chip in (80, 90)]
     shapes = [(32, 256_000), (1, 1601), (7, 16 * 160), (40_000, 256_001), (1, 2**31 + 5)]
     keys = {repr([specialization(each, make_backend(targets[0])) for each in launches(*shape)]) for shape in shapes}
-    builds = [build(launch, target) for launch, target in itertools.product(launches(*shapes[0]), targets)]
+    # Launches that differ only at run time are one kernel.
+    distinct = {
+        repr((each.kernel.__name__, specialization(each, make_backend(targets[0])))): each
+        for each in launches(*shapes[0])
+    }
+    builds = [build(launch, target) for launch, target in itertools.product(distinct.values(), targets)]
     json.dump({"builds": builds, "specializations": len(keys)}, sys.stdout)

@@ -11,6 +11,7 @@ from nemo_ext.ops.normalize.options import NONE
 from nemo_ext.ops.triton_tools import blocks, kernel, launch
 
 _SAMPLES = 1024
+_FEWEST_TRANSFORMS = 64
 _MELS, _BINS, _FRAMES = 16, 32, 64
 
 
@@ -108,39 +109,47 @@ def _mel(
     program = tl.program_id(0).to(tl.int64)
     mel_blocks, frame_blocks = tl.cdiv(MELS, BLOCK_MELS), tl.cdiv(frames, BLOCK_FRAMES)
     row, start = program // mel_blocks // frame_blocks, program // mel_blocks % frame_blocks * BLOCK_FRAMES
-    mel = (program % mel_blocks).to(tl.int32) * BLOCK_MELS + tl.arange(0, BLOCK_MELS)[:, None]
-    frame = start + tl.arange(0, BLOCK_FRAMES)[None, :]
+    mel = (program % mel_blocks).to(tl.int32) * BLOCK_MELS + tl.arange(0, BLOCK_MELS)
+    frame = start + tl.arange(0, BLOCK_FRAMES)[:, None]
     length = tl.load(frame_lengths + row)
 
-    energy = tl.zeros([BLOCK_MELS, BLOCK_FRAMES], tl.float32)
+    energy = tl.zeros([BLOCK_FRAMES, BLOCK_MELS], tl.float32)
     if start < length:
-        filters, columns = filterbank + mel * BINS, spectrum + (row * spectrum_frames + frame) * BINS
-        low, high = _band(filters, mel < MELS, BINS, 2 * BLOCK_BINS)
+        filters, is_mel = filterbank + mel[:, None] * BINS, mel[:, None] < MELS
+        spectra = spectrum + (row * spectrum_frames + frame) * BINS
+        low, high = _band(filters, is_mel, BINS, 2 * BLOCK_BINS)
         if LIMITS_BINS:
             high = tl.minimum(high, tl.load(bin_limits + row).to(tl.int32))
         for first in range(low, high, BLOCK_BINS):
-            index = first + tl.arange(0, BLOCK_BINS)
-            weights = tl.load(filters + index[None, :], (mel < MELS) & (index[None, :] < high), 0)
-            pairs = tl.load(columns + index[:, None], (frame < length) & (index[:, None] < high), 0)
+            # Both tiles have bins last, as memory does, so that a warp reads neighbours.
+            index = first + tl.arange(0, BLOCK_BINS)[None, :]
+            weights = tl.load(filters + index, is_mel & (index < high), 0)
+            pairs = tl.load(spectra + index, (frame < length) & (index < high), 0)
             real = pairs.to(tl.int32).to(tl.float32, bitcast=True)
             imaginary = (pairs >> 32).to(tl.int32).to(tl.float32, bitcast=True)
             power = real * real + imaginary * imaginary
             if MAGNITUDE:
                 power = tl.sqrt(power)
-            energy = tl.dot(weights, power, energy, input_precision="ieee")  # TF32 would break parity
+            # One TF32 product would break parity. Three keep about 20 bits, and no term is negative to cancel them.
+            energy = tl.dot(power, tl.trans(weights), energy, input_precision="tf32x3")
         if LOG:
             energy = tl.log(tl.where(energy < guard, guard, energy) if CLAMP else energy + guard)
     result = tl.where(frame < length, energy, pad_value)
-    tl.store(features + (row * MELS + mel) * frames + frame, result, (mel < MELS) & (frame < frames))
+    cell = (row * MELS + mel[None, :]) * frames + frame
+    tl.store(features + cell, result, (mel[None, :] < MELS) & (frame < frames))
 
 
 def frame_audio(
-    audio: Tensor, lengths: Tensor, window: Tensor, options: LogMelOptions, generator: torch.Generator | None
-) -> tuple[Tensor, Tensor]:
-    """Windowed frames, `[batch, frames, n_fft]`, and how many of each row's are valid."""
-    batch, samples = audio.shape
-    frames = max(options.stft_frames(samples) - 1, 1)  # the STFT's last frame never counts as valid
-    framed, frame_lengths = audio.new_empty((batch, frames, options.n_fft)), torch.empty_like(lengths)
+    framed: Tensor,
+    audio: Tensor,
+    lengths: Tensor,
+    window: Tensor,
+    options: LogMelOptions,
+    generator: torch.Generator | None,
+) -> Tensor:
+    """Write windowed frames into `framed`, `[batch, frames, n_fft]`, and return how many of each row's are valid."""
+    (batch, samples), frames = audio.shape, framed.shape[1]
+    frame_lengths = torch.empty_like(lengths)
     seed = dither_seed(audio.device, generator) if options.dither > 0 else lengths
     blocks_per_row = blocks((frames - 1) * options.hop + options.n_fft, _SAMPLES)
     launch(
@@ -157,7 +166,26 @@ def frame_audio(
         num_warps=8,
         enable_fp_fusion=False,  # cuFFT then gets the very bits that stock gives it, and rounds them alike
     )
-    return framed, frame_lengths
+    return frame_lengths
+
+
+def planned_count(transforms: int) -> int:
+    """Round up to one of four sizes an octave. cuFFT makes a plan for each count, and batches rarely repeat one."""
+    step = max(2 ** transforms.bit_length() // 8, _FEWEST_TRANSFORMS)
+    return blocks(transforms, step) * step
+
+
+def _spectrum(
+    audio: Tensor, lengths: Tensor, window: Tensor, options: LogMelOptions, generator: torch.Generator | None
+) -> tuple[Tensor, Tensor]:
+    """The complex STFT, `[batch, frames, bins]`, and the valid frames of each row."""
+    batch, samples = audio.shape
+    frames = max(options.stft_frames(samples) - 1, 1)  # the STFT's last frame never counts as valid
+    used = batch * frames
+    signals = audio.new_empty((planned_count(used), options.n_fft))
+    signals[used:].zero_()  # cuFFT does not promise to keep a NaN to its own row
+    frame_lengths = frame_audio(signals[:used].view(batch, frames, -1), audio, lengths, window, options, generator)
+    return torch.fft.rfft(signals)[:used].view(batch, frames, -1), frame_lengths
 
 
 def project_to_mels(
@@ -186,6 +214,7 @@ def project_to_mels(
         BLOCK_MELS=_MELS,
         BLOCK_BINS=_BINS,
         BLOCK_FRAMES=_FRAMES,
+        num_stages=1,  # the loop is a few turns long, and pipelining it costs registers
     )
 
 
@@ -200,9 +229,7 @@ def log_mel(
     dtype: torch.dtype,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
-    framed, frame_lengths = frame_audio(audio, lengths, window, options, generator)
-    spectrum = torch.fft.rfft(framed)
-    del framed
+    spectrum, frame_lengths = _spectrum(audio, lengths, window, options, generator)
     shape = (len(audio), filterbank.shape[-2], options.output_frames(audio.shape[1]))
     features = audio.new_empty(shape, dtype=dtype)
     normalizes = options.normalize != NONE

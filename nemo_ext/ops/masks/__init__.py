@@ -8,7 +8,7 @@ from torch import Tensor
 from nemo_ext.ops.backend import KERNEL_DTYPES
 from nemo_ext.ops.masks import probe, reference
 from nemo_ext.ops.masks.boxes import Masks
-from nemo_ext.ops.masks.kernels import Applying, Kernels, Placing, Variant, load
+from nemo_ext.ops.masks.kernels import Applying, Averaging, Kernels, Placing, Variant, Warping, load
 from nemo_ext.ops.op import Op
 from nemo_ext.ops.operator import Backward, Operator, is_exporting, is_recorded, needs_gradient
 
@@ -45,14 +45,29 @@ def apply_masks(
     return features.copy_(result) if inplace and not (needs_gradient(features) or is_exporting()) else result
 
 
+def warp(features: Tensor, lengths: Tensor, warps: Tensor, backend: str = "auto") -> Tensor:
+    """A copy of `features`, stretched in time by the sampler's `warps`. Autograd and graphs get the reference."""
+    kernels = reference if is_recorded(features) else _kernels_for(features, Warping(features.dtype), backend)
+    return kernels.warp(features, lengths, warps)
+
+
+def row_means(features: Tensor, lengths: Tensor, backend: str = "auto") -> Tensor:
+    """The mean of each row's valid cells, as float32 `[batch]` with no gradient."""
+    kernels = reference if is_recorded() else _kernels_for(features, Averaging(features.dtype), backend)
+    return kernels.row_means(features.detach(), lengths)
+
+
+def _kernels_for(features: Tensor, variant: Variant, backend: str) -> Kernels:
+    unsupported_option = "" if features.dtype in KERNEL_DTYPES else str(features.dtype)
+    return OP.kernels(backend, features.device, variant, unsupported_option)
+
+
 def _mask(features: Tensor, lengths: Tensor, masks: Masks, fill: float | Tensor, backend: str, inplace: bool) -> Tensor:
     source = features.detach().contiguous()
     if source.numel() == 0:
         return features if inplace else source.clone()
-    unsupported_option = "" if source.dtype in KERNEL_DTYPES else str(source.dtype)
     variant = Applying(source.dtype, fills_by_row=isinstance(fill, Tensor), inplace=inplace)
-    kernels = OP.kernels(backend, source.device, variant, unsupported_option)
-    result = kernels.apply_masks(source, lengths, masks, fill, inplace)
+    result = _kernels_for(source, variant, backend).apply_masks(source, lengths, masks, fill, inplace)
     if not inplace:
         return result
     if not features.is_contiguous():

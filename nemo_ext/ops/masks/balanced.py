@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from nemo_ext.ops.masks.boxes import END_BIN, END_FRAME, FIRST_BIN, FIRST_FRAME
-from nemo_ext.ops.masks.settings import DEFAULT_MAX_MASKED_SHARE, MaskSettings
+from nemo_ext.ops.masks.draws import BalancedDraws, below
+from nemo_ext.ops.masks.settings import MaskSettings
 
 
-def draw_balanced(settings: MaskSettings, lengths: Tensor, bins: int, frames: int) -> Tensor:
+def place_balanced(settings: MaskSettings, draws: BalancedDraws, lengths: Tensor, bins: int, frames: int) -> Tensor:
     """One box a mask, not yet wrapped: it may end past the row's last bin or frame."""
     lengths = lengths.clamp(0, frames).unsqueeze(1)
     all_bins = torch.full_like(lengths, bins)
@@ -20,46 +21,41 @@ def draw_balanced(settings: MaskSettings, lengths: Tensor, bins: int, frames: in
         longest = (lengths.double() * settings.time_width).long().clamp(min=int(settings.time_width > 0))
     else:
         longest = settings.time_width
-    durations = uniform_below(lengths.clamp(max=longest) + 1, settings.time_masks)
-    heights = uniform_below(all_bins.clamp(max=settings.freq_width) + 1, settings.freq_masks)
-    rect_durations = uniform_below(lengths.clamp(max=settings.rect_time) + 1, settings.rect_masks)
-    rect_heights = uniform_below(all_bins.clamp(max=settings.rect_freq) + 1, settings.rect_masks)
+    durations = below(draws.durations, lengths.clamp(max=longest) + 1)
+    heights = below(draws.heights, all_bins.clamp(max=settings.freq_width) + 1)
+    rect_durations = below(draws.rect_durations, lengths.clamp(max=settings.rect_time) + 1)
+    rect_heights = below(draws.rect_heights, all_bins.clamp(max=settings.rect_freq) + 1)
 
     scale = _scale_within_cap(
         durations.sum(1, keepdim=True).double() / lengths.clamp(min=1),
         heights.sum(1, keepdim=True).double() / bins,
         (rect_durations * rect_heights).sum(1, keepdim=True).double() / (lengths.clamp(min=1) * bins),
-        DEFAULT_MAX_MASKED_SHARE if settings.max_masked_share is None else settings.max_masked_share,
+        settings.cap,
     )
     durations, heights, rect_durations = ((sizes * scale).long() for sizes in (durations, heights, rect_durations))
 
-    def anywhere(sizes: Tensor, extent: Tensor) -> list[Tensor]:
-        starts = uniform_below(extent, sizes.shape[1])
+    def anywhere(sizes: Tensor, extent: Tensor, drawn: Tensor) -> list[Tensor]:
+        starts = below(drawn, extent)
         return [starts, starts + sizes]
 
     def everywhere(sizes: Tensor, extent: Tensor) -> list[Tensor]:
         return [torch.zeros_like(sizes), extent.expand_as(sizes)]
 
     kinds = [
-        everywhere(durations, all_bins) + anywhere(durations, lengths),
-        anywhere(heights, all_bins) + everywhere(heights, lengths),
-        anywhere(rect_heights, all_bins) + anywhere(rect_durations, lengths),
+        everywhere(durations, all_bins) + anywhere(durations, lengths, draws.onsets),
+        anywhere(heights, all_bins, draws.lows) + everywhere(heights, lengths),
+        anywhere(rect_heights, all_bins, draws.rect_lows) + anywhere(rect_durations, lengths, draws.rect_onsets),
     ]
     return torch.cat([torch.stack(corners, dim=2) for corners in kinds], dim=1).int()
 
 
-def wrap(settings: MaskSettings, boxes: Tensor, lengths: Tensor, bins: int, frames: int) -> Tensor:
+def wrap(settings: MaskSettings, boxes: Tensor, lengths: Tensor, bins: int) -> Tensor:
     """Add a copy of each box one period back, which covers whatever the original lost over the edge."""
     up, along = torch.zeros_like(boxes[:, :1]), torch.zeros_like(boxes[:, :1])
     up[:, :, FIRST_BIN : END_BIN + 1] = bins
-    along[:, :, FIRST_FRAME : END_FRAME + 1] = lengths.clamp(0, frames).view(-1, 1, 1)
+    along[:, :, FIRST_FRAME : END_FRAME + 1] = lengths.view(-1, 1, 1)
     time, freq, rects = boxes.split([settings.time_masks, settings.freq_masks, settings.rect_masks], dim=1)
     return torch.cat([time, time - along, freq, freq - up, rects, rects - along, rects - up, rects - along - up], dim=1)
-
-
-def uniform_below(limits: Tensor, count: int) -> Tensor:
-    """`count` whole numbers from 0 up to, but not including, each of the `[batch, 1]` limits."""
-    return (torch.rand((len(limits), count), dtype=torch.float64, device=limits.device) * limits).long()
 
 
 def _scale_within_cap(time: Tensor, freq: Tensor, cutout: Tensor, cap: float) -> Tensor:

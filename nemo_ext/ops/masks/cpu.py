@@ -10,6 +10,10 @@ from torch import Tensor
 from nemo_ext.ops.cpu_tools.simd import at, fetch_and_increment, inlined, kernel, step
 from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
 from nemo_ext.ops.masks.boxes import END_BIN, END_FRAME, FIRST_BIN, FIRST_FRAME, Masks, SpanDraws
+from nemo_ext.ops.masks.reference import adjust, place_balanced, row_means, warp
+
+# Torch does the other four: a CPU has no launches to save.
+__all__ = ["adjust", "apply_masks", "place_balanced", "place_spans", "row_means", "warp"]
 
 _BITS = {2: torch.int16, 4: torch.int32}
 _CELLS_PER_THREAD = 100_000

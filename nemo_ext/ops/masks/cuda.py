@@ -6,7 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from nemo_ext.ops.masks.boxes import Masks, SpanDraws
+from nemo_ext.ops.masks.cuda_adjusting import adjust
+from nemo_ext.ops.masks.cuda_balanced import place_balanced, store_box
+from nemo_ext.ops.masks.cuda_rows import row_means, warp
 from nemo_ext.ops.triton_tools import blocks, kernel, launch
+
+__all__ = ["adjust", "apply_masks", "place_balanced", "place_spans", "row_means", "warp"]
 
 _MASKS = 32
 _BINS, _FRAMES = 16, 128
@@ -46,11 +51,8 @@ def _place_spans(
         time, freq = row * time_masks + mask, row * freq_masks + mask - time_masks
         first_frame, end_frame = _span(time_widths + time, time_starts + time, is_time, time_limit, length)
         first_bin, end_bin = _span(freq_widths + freq, freq_starts + freq, is_freq, freq_width, bins)
-        box = boxes + (row * count + mask) * 4
-        tl.store(box, first_bin, mask < count)
-        tl.store(box + 1, tl.where(is_time, bins, end_bin), mask < count)
-        tl.store(box + 2, first_frame, mask < count)
-        tl.store(box + 3, tl.where(is_time, end_frame, frames), mask < count)
+        end_bin, end_frame = tl.where(is_time, bins, end_bin), tl.where(is_time, end_frame, frames)
+        store_box(boxes + (row * count + mask) * 4, first_bin, end_bin, first_frame, end_frame, mask < count)
 
 
 @kernel
@@ -84,7 +86,7 @@ def _apply_masks(
     is_masked &= frame < length
 
     cell, is_cell = (row * bins + index) * frames + frame, (index < bins) & (frame < frames)
-    value = tl.load(fills + row) if FILLS_BY_ROW else tl.cast(fill, result.dtype.element_ty)
+    value = tl.cast(tl.load(fills + row) if FILLS_BY_ROW else fill, result.dtype.element_ty)
     if INPLACE:
         tl.store(result + cell, value, is_cell & is_masked)
     else:
@@ -111,7 +113,7 @@ def place_spans(
 def apply_masks(features: Tensor, lengths: Tensor, masks: Masks, fill: float | Tensor, inplace: bool) -> Tensor:
     batch, bins, frames = features.shape
     result = features if inplace else torch.empty_like(features)
-    fills, constant = (fill.to(features.dtype), 0.0) if isinstance(fill, Tensor) else (features, fill)
+    fills, constant = (fill.float(), 0.0) if isinstance(fill, Tensor) else (features, fill)
     launch(
         _apply_masks,
         batch * blocks(bins, _BINS) * blocks(frames, _FRAMES),

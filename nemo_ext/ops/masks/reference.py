@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
+from nemo_ext.ops.masks.adjusting import adjust
+from nemo_ext.ops.masks.balanced import place_balanced
 from nemo_ext.ops.masks.boxes import END_BIN, END_FRAME, FIRST_BIN, FIRST_FRAME, Masks, SpanDraws
+from nemo_ext.ops.masks.time_warp import warp
+
+__all__ = ["adjust", "apply_masks", "place_balanced", "place_spans", "row_means", "warp"]
 
 
 def place_spans(
@@ -17,6 +22,13 @@ def place_spans(
     time = [torch.zeros_like(onsets), torch.full_like(onsets, bins), onsets, onsets + durations]
     freq = [lows, lows + heights, torch.zeros_like(lows), torch.full_like(lows, frames)]
     return torch.cat([torch.stack(time, dim=2), torch.stack(freq, dim=2)], dim=1).int()
+
+
+def row_means(features: Tensor, lengths: Tensor) -> Tensor:
+    """The mean of each row's valid cells, float32 `[batch]`."""
+    is_valid = torch.arange(features.shape[2], device=features.device) < lengths.unsqueeze(1)
+    frame_means = features.mean(1, dtype=torch.float32)
+    return frame_means.where(is_valid, 0).sum(1) / is_valid.sum(1).clamp(min=1)
 
 
 def apply_masks(features: Tensor, lengths: Tensor, masks: Masks, fill: float | Tensor, inplace: bool) -> Tensor:

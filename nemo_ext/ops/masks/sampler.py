@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from nemo_ext.ops.masks import OP
-from nemo_ext.ops.masks.balanced import draw_balanced, wrap
-from nemo_ext.ops.masks.boxes import END_BIN, END_FRAME, FIRST_BIN, FIRST_FRAME, Masks, SpanDraws
+from nemo_ext.ops.masks.boxes import Masks, SpanDraws
+from nemo_ext.ops.masks.draws import AdjustingDraws, BalancedDraws, uniforms
 from nemo_ext.ops.masks.host_draws import draw_cutout, draw_legacy_spans
-from nemo_ext.ops.masks.kernels import Placing
+from nemo_ext.ops.masks.kernels import Adjusting, Balancing, Kernels, Placing, Variant
 from nemo_ext.ops.masks.settings import MaskSettings
-from nemo_ext.ops.masks.time_warp import draw_warps
 from nemo_ext.ops.operator import Operator, is_exporting
 from nemo_ext.ops.python_rng import generator_or_global
 
@@ -47,59 +46,53 @@ class MaskSampler:
         return Masks(boxes, time_boxes, freq_boxes), warps
 
     def draw_tensors(self, lengths: Tensor, bins: int, frames: int, backend: str) -> tuple[Tensor, Tensor | None]:
-        settings = self.settings
-        is_balanced = settings.sampling == "balanced"
+        settings, strength = self.settings, self.strength
+        narrows, is_balanced = settings.narrows(strength), settings.sampling == "balanced"
         if is_balanced:
-            boxes = draw_balanced(settings, lengths, bins, frames)
+            boxes = self._draw_balanced(lengths, bins, frames, backend)
+        elif narrows or settings.time_warp:
+            boxes = self._draw_like_stock(lengths, bins, frames, backend, at_once=True)
         else:
-            boxes = self._draw_like_stock(lengths, bins, frames, backend)
+            # Nothing more is drawn, and torch's generator ends where stock leaves it.
+            return self._draw_like_stock(lengths, bins, frames, backend, at_once=False), None
 
-        # With none of these options on, nothing more is drawn, and torch's generator ends where stock leaves it.
-        warps = None
-        narrows = self.strength < 1 or settings.probability < 1 or settings.time_mask_rate is not None
-        if narrows or settings.time_warp:
-            strengths = (_uniform(lengths.unsqueeze(1)) < settings.probability).float() * self.strength
-            if narrows:
-                boxes = self._narrowed(boxes, lengths.clamp(0, frames).unsqueeze(1), strengths)
-            if settings.time_warp:
-                warps = draw_warps(lengths, frames, settings.time_warp, strengths)
-        return wrap(settings, boxes, lengths, bins, frames) if is_balanced else boxes, warps
+        batch, device, (singles, doubles) = len(lengths), lengths.device, AdjustingDraws.counts(settings, strength)
+        draws = AdjustingDraws(
+            *uniforms(batch, singles, torch.float32, device), *uniforms(batch, doubles, torch.float64, device)
+        )
+        variant = Adjusting(narrows, settings.time_mask_rate is not None, settings.time_warp > 0, wraps=is_balanced)
+        return _kernels(backend, device, variant).adjust(settings, draws, boxes, lengths, bins, frames, strength)
 
-    def _draw_like_stock(self, lengths: Tensor, bins: int, frames: int, backend: str) -> Tensor:
+    def _draw_balanced(self, lengths: Tensor, bins: int, frames: int, backend: str) -> Tensor:
+        settings, width = self.settings, self.settings.time_width
+        kernels = _kernels(
+            backend, lengths.device, Balancing(width if isinstance(width, float) else None, settings.cap)
+        )
+        draws = BalancedDraws(*uniforms(len(lengths), BalancedDraws.counts(settings), torch.float64, lengths.device))
+        return kernels.place_balanced(settings, draws, lengths, bins, frames)
+
+    def _draw_like_stock(self, lengths: Tensor, bins: int, frames: int, backend: str, at_once: bool) -> Tensor:
+        """`at_once` saves three launches. The masks are then stock's in distribution, but on a GPU not for a seed."""
         settings, rng = self.settings, generator_or_global(self.rng)
+        batch, time_masks, freq_masks = lengths.shape[0], settings.time_masks, settings.freq_masks
         cutout = draw_cutout(settings, rng, lengths, bins, frames) if settings.rect_masks else None
-        if settings.time_masks + settings.freq_masks == 0:
-            spans = lengths.new_empty((lengths.shape[0], 0, 4), dtype=torch.int32)
-        elif settings.legacy_mode:
+        if time_masks + freq_masks == 0:
+            return lengths.new_empty((batch, 0, 4), dtype=torch.int32) if cutout is None else cutout
+        if settings.legacy_mode:
             spans = draw_legacy_spans(settings, rng, lengths, bins, frames)
         else:
-            variant = Placing(width_is_share=isinstance(settings.time_width, float))
-            kernels = OP.reference if is_exporting() else OP.kernels(backend, lengths.device, variant)
-            draws = SpanDraws.draw(lengths.shape[0], settings.time_masks, settings.freq_masks, lengths.device)
+            kernels = _kernels(backend, lengths.device, Placing(width_is_share=isinstance(settings.time_width, float)))
+            if at_once:
+                counts = (time_masks, time_masks, freq_masks, freq_masks)
+                draws = SpanDraws(*uniforms(batch, counts, torch.float32, lengths.device))
+            else:
+                draws = SpanDraws.draw(batch, time_masks, freq_masks, lengths.device)
             spans = kernels.place_spans(draws, lengths, bins, frames, settings.time_width, settings.freq_width)
         return spans if cutout is None else torch.cat([spans, cutout], dim=1)
 
-    def _narrowed(self, boxes: Tensor, lengths: Tensor, strengths: Tensor) -> Tensor:
-        """Scale each mask's width by its row's strength, and drop the time masks that the row is too short for."""
-        settings = self.settings
-        mask = torch.arange(boxes.shape[1], device=boxes.device)
-        is_time = mask < settings.time_masks
-        is_freq = ~is_time & (mask < settings.time_masks + settings.freq_masks)
-        if settings.time_mask_rate is not None:
-            strengths = strengths * (~is_time | (mask < _rounded_at_random(lengths.float() * settings.time_mask_rate)))
-        for first, end, applies in ((FIRST_BIN, END_BIN, is_freq), (FIRST_FRAME, END_FRAME, ~is_freq)):
-            widths = (boxes[..., end] - boxes[..., first]).float()
-            boxes[..., end] = boxes[..., first] + _rounded_at_random(torch.where(applies, widths * strengths, widths))
-        return boxes
 
-
-def _uniform(like: Tensor) -> Tensor:
-    return torch.rand(like.shape, dtype=torch.float32, device=like.device)
-
-
-def _rounded_at_random(values: Tensor) -> Tensor:
-    """Up or down so that the mean is kept, which matters for values of a frame or two."""
-    return values.int() + (_uniform(values) < values.frac())
+def _kernels(backend: str, device: torch.device, variant: Variant) -> Kernels:
+    return OP.reference if is_exporting() else OP.kernels(backend, device, variant)
 
 
 def _draw(lengths: Tensor, bins: int, frames: int, backend: str, count: int, handle: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from nemo_ext.checks import check_share, check_whole
 from nemo_ext.errors import InputError
 from nemo_ext.ops.option_values import plain
 
-DEFAULT_MAX_MASKED_SHARE = 0.8
+_DEFAULT_MAX_MASKED_SHARE = 0.8
 _LARGEST_COUNT = 2**24 - 1  # the draws are float32
 
 
@@ -49,6 +49,15 @@ class MaskSettings:
             check_share("time_mask_rate", self.time_mask_rate, ", in masks a frame")
             if self.time_masks == 0:
                 raise InputError("time_mask_rate needs time_masks above 0, as the most masks that a row may get.")
+
+    def narrows(self, strength: float) -> bool:
+        """Whether some masks end up narrower than they were drawn."""
+        return strength < 1 or self.probability < 1 or self.time_mask_rate is not None
+
+    @property
+    def cap(self) -> float:
+        """The most of a row that balanced masks may cover."""
+        return float(_DEFAULT_MAX_MASKED_SHARE if self.max_masked_share is None else self.max_masked_share)
 
     @property
     def box_counts(self) -> tuple[int, int, int]:

@@ -3,19 +3,18 @@
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.masks.balanced import uniform_below
+from nemo_ext.ops.masks.draws import AdjustingDraws, below
 
 
-def draw_warps(lengths: Tensor, frames: int, limit: int, strengths: Tensor) -> Tensor:
+def place_warps(draws: AdjustingDraws, lengths: Tensor, limit: int, strengths: Tensor) -> Tensor:
     """A frame of each row and where it moves to, as float32 `[batch, 2]`.
 
     It moves by up to `limit` frames (W in Park et al., 2019), less in a row too short for that, times the row's
-    `[batch, 1]` strength.
+    strength. `lengths` and `strengths` are `[batch, 1]`.
     """
-    lengths = lengths.clamp(0, frames).unsqueeze(1)
     reach = ((lengths - 3) // 2).clamp(0, limit)
-    anchors = reach + 1 + uniform_below((lengths - 2 * reach - 2).clamp(min=1), 1)
-    shifts = (uniform_below(2 * reach + 1, 1) - reach) * strengths
+    anchors = reach + 1 + below(draws.anchors, (lengths - 2 * reach - 2).clamp(min=1))
+    shifts = (below(draws.shifts, 2 * reach + 1) - reach) * strengths
     return torch.cat([anchors, anchors + shifts], dim=1).float()
 
 
