@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.log_mel.options import LogMelOptions
-from nemo_ext.ops.masks import apply_masks
+from nemo_ext.ops.masks import apply_masks, warp
 from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings
 from nemo_ext.ops.normalize import normalize_batch
@@ -86,13 +86,13 @@ class AgainstStock:
             lambda features, lengths: normalize_batch(features, lengths, "per_feature", backend=self.backend),
         )
 
-    def spec_augment(self, *, stock_legacy: bool, our_legacy: bool) -> Pair:
+    def spec_augment(self, *, stock_legacy: bool, our_legacy: bool, **extras: Any) -> Pair:
         from nemo.collections.asr.modules import SpectrogramAugmentation
 
         from nemo_ext.asr.spec_augment import FastSpecAugment
 
         stock = SpectrogramAugmentation(**MASK_RECIPE, use_vectorized_spec_augment=not stock_legacy)
-        ours = FastSpecAugment(**MASK_RECIPE, legacy_mode=our_legacy, backend=self.backend)
+        ours = FastSpecAugment(**MASK_RECIPE, **extras, legacy_mode=our_legacy, backend=self.backend)
         return Pair(
             lambda features, lengths: stock(input_spec=features, length=lengths),
             lambda features, lengths: ours(input_spec=features, length=lengths),
@@ -129,17 +129,19 @@ class AgainstReference(AgainstStock):
             lambda features, lengths: normalize_batch(features, lengths, "per_feature", backend=self.backend),
         )
 
-    def spec_augment(self, *, stock_legacy: bool, our_legacy: bool) -> Pair:
-        def step(legacy_mode: bool, backend: str) -> Step:
-            sampler = MaskSampler(MaskSettings(**MASK_RECIPE, legacy_mode=legacy_mode))
+    def spec_augment(self, *, stock_legacy: bool, our_legacy: bool, **extras: Any) -> Pair:
+        def step(legacy_mode: bool, backend: str, **options: Any) -> Step:
+            sampler = MaskSampler(MaskSettings(**MASK_RECIPE, **options, legacy_mode=legacy_mode))
 
             def augment(features: Tensor, lengths: Tensor) -> Tensor:
-                masks, _ = sampler.draw(lengths, features.shape[1], features.shape[2], backend)
+                masks, warps = sampler.draw(lengths, features.shape[1], features.shape[2], backend)
+                if warps is not None:
+                    features = warp(features, lengths, warps, backend)
                 return apply_masks(features, lengths, masks, backend=backend)
 
             return augment
 
-        return Pair(step(stock_legacy, "torch"), step(our_legacy, self.backend))
+        return Pair(step(stock_legacy, "torch"), step(our_legacy, self.backend, **extras))
 
 
 def contenders(device: torch.device, backend: str) -> AgainstStock:

@@ -1,7 +1,8 @@
 """Timing the front end, the normalizer and SpecAugment against their peers."""
 
 import functools
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from nemo_ext.bench.contenders import ASR_RECIPE, AgainstStock, Step, noise_batch, tts_recipe
 from nemo_ext.measuring.timing import Spread, interleave
+
+_WARMUP = 2
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,43 @@ def compare(
     rounds: int,
 ) -> Comparison:
     # Stock dithers its input in place, so each has a copy.
-    calls = {name: functools.partial(step, batch[0].clone(), batch[1]) for name, step in zip("ab", steps, strict=True)}
-    theirs, ours = interleave(calls, rounds=rounds, device=batch[0].device).values()
+    calls = [functools.partial(step, batch[0].clone(), batch[1]) for step in steps]
+    return _timed(work, peer, calls, rounds, batch[0].device)
+
+
+def compare_changing_shapes(steps: tuple[Step, Step], audio: Tensor, rounds: int) -> Comparison:
+    """A new width at every call, as in training. One shape would hide what a new cuFFT plan or allocation costs."""
+    (rows, samples), calls = audio.shape, _WARMUP + rounds
+    # From half the width to all of it, in a fixed order that is not sorted.
+    widths = [samples - samples // 2 * place // calls for place in random.Random(0).sample(range(calls), calls)]
+    batches = [
+        (audio.view(-1)[: rows * width].view(rows, width), torch.full((rows,), width, device=audio.device))
+        for width in widths
+    ]
+
+    def on_the_next_batch(step: Step) -> Callable[[], object]:
+        waiting = iter(batches)
+        return lambda: step(*next(waiting))
+
+    return _timed("Front end, a new shape each call", "baseline", map(on_the_next_batch, steps), rounds, audio.device)
+
+
+def _timed(
+    work: str, peer: str, calls: Iterable[Callable[[], object]], rounds: int, device: torch.device
+) -> Comparison:
+    named = dict(zip(("peer", "ours"), calls, strict=True))
+    theirs, ours = interleave(named, rounds=rounds, warmup=_WARMUP, device=device).values()
     return Comparison(work, peer, Spread.of(theirs), Spread.of(ours), Spread.of_ratio(theirs, ours))
 
 
-def compare_kernels(matchup: AgainstStock, *, rows: int, rounds: int, compiled: bool) -> Iterator[Comparison]:
+def compare_with_compiled(matchup: AgainstStock, *, rows: int, rounds: int) -> Comparison:
+    pair = matchup.front_end(ASR_RECIPE, False)
+    assert pair.compilable is not None
+    rivals, batch = (torch.compile(pair.compilable), pair.ours), noise_batch(matchup.device, rows=rows)
+    return compare("Front end, full rows, eval", "torch.compile of it", rivals, batch, rounds)
+
+
+def compare_kernels(matchup: AgainstStock, *, rows: int, rounds: int) -> Iterator[Comparison]:
     device, many = matchup.device, 5 * rounds
 
     full = noise_batch(device, rows=rows)
@@ -44,10 +78,7 @@ def compare_kernels(matchup: AgainstStock, *, rows: int, rounds: int, compiled: 
     yield compare("Front end, full rows, eval", "baseline", steps, full, rounds)
     yield compare("Front end, full rows, train", "baseline", (training.baseline, training.ours), full, rounds)
     yield compare("Front end, ragged", "baseline", steps, noise_batch(device, rows=rows, shortest=2), rounds)
-    if compiled:
-        assert evaluating.compilable is not None
-        rivals = (torch.compile(evaluating.compilable), evaluating.ours)
-        yield compare("Front end, full rows, eval", "torch.compile of it", rivals, full, rounds)
+    yield compare_changing_shapes(steps, full[0], rounds)
     yield compare("Front end, one 5 s utterance", "baseline", steps, noise_batch(device, rows=1, seconds=5), 4 * many)
     for n_fft in (1024, 2048):
         recipe = tts_recipe(n_fft)
