@@ -1,11 +1,13 @@
 """The checks behind `nemo-ext doctor`."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib import metadata
+from importlib import import_module, metadata
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
@@ -14,10 +16,28 @@ from packaging.specifiers import SpecifierSet
 from nemo_ext.replacements import REPLACEMENTS
 
 _REINSTALL = "reinstall nemo_ext with plain `pip install` into the environment that runs the training script"
+_NEMO_IS_BROKEN, _OURS_IS_BROKEN = 11, 12
+# NeMo reports any failed import as an unsafe target, so each suspect is also imported on its own.
 _BUILD_FROM_YAML = f"""
+import importlib.util, sys, traceback
+
+def import_or_exit(status, modules):
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(status)
+
+import_or_exit({_NEMO_IS_BROKEN}, ["nemo.collections.asr"])
 from nemo.core.classes.common import safe_instantiate
-for target in {[replacement.target for replacement in REPLACEMENTS]}:
-    safe_instantiate({{"_target_": target, "_partial_": True}})
+try:
+    for target in {[replacement.target for replacement in REPLACEMENTS]}:
+        safe_instantiate({{"_target_": target, "_partial_": True}})
+except Exception:
+    if importlib.util.find_spec("nemo_ext"):
+        import_or_exit({_OURS_IS_BROKEN}, {[replacement.home for replacement in REPLACEMENTS]})
+    raise
 """
 
 
@@ -71,8 +91,10 @@ def _entry_point() -> Iterator[Finding]:
         yield Finding("ok", "Lightning will read NEMO_EXT_CALLBACKS")
     else:
         yield Finding("FAIL", "Lightning does not know of NEMO_EXT_CALLBACKS", _REINSTALL)
-    if (path := os.environ.get("NEMO_EXT_CALLBACKS")) and not os.access(path, os.R_OK):
-        yield Finding("FAIL", f"NEMO_EXT_CALLBACKS names {path}, which cannot be read", "correct it or unset it")
+    if (path := os.environ.get("NEMO_EXT_CALLBACKS")) and (Path(path).is_dir() or not os.access(path, os.R_OK)):
+        yield Finding(
+            "FAIL", f"NEMO_EXT_CALLBACKS names {path}, which is not a file that can be read", "correct it or unset it"
+        )
 
 
 def _collection() -> Iterator[Finding]:
@@ -83,39 +105,88 @@ def _collection() -> Iterator[Finding]:
     if child.returncode == 0:
         yield Finding("ok", "nemo.collections.ext resolves in a fresh process")
         return
-    cause = (child.stderr.decode(errors="replace").strip().splitlines() or ["no message"])[-1]
+    yield _why_unresolved(child.returncode, (child.stderr.decode(errors="replace").strip().splitlines() or [""])[-1])
+
+
+def _why_unresolved(status: int, cause: str) -> Finding:
+    if status < 0:
+        return Finding(
+            "FAIL",
+            f"importing NeMo ended with signal {-status}",
+            "check that `import nemo.collections.asr` has enough memory, and that torch suits this machine",
+        )
+    if status == _NEMO_IS_BROKEN:
+        return Finding("FAIL", f"NeMo's ASR collection does not import: {cause}", "pip install 'nemo_toolkit[asr]'")
+    if status == _OURS_IS_BROKEN:
+        return Finding(
+            "FAIL",
+            f"nemo_ext does not import with this NeMo: {cause}",
+            "install the versions that nemo_ext asks for; `pip check` lists those that differ",
+        )
     if "UnsafeTargetError" in cause and "nemo.collections.ext" in cause:
         cause = "NeMo cannot import it; nemo_ext.pth is not read under `pip install --target` or PYTHONPATH"
     fix = f"{_REINSTALL}, or put `import nemo_ext` at the top of the script"
-    yield Finding("FAIL", f"nemo.collections.ext does not resolve in a fresh process: {cause}", fix)
+    return Finding("FAIL", f"nemo.collections.ext does not resolve in a fresh process: {cause}", fix)
 
 
 def _backends() -> Iterator[Finding]:
     try:
         import torch
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         yield Finding("FAIL", f"torch does not import: {error}", "pip install --force-reinstall torch")
         return
-    yield _kernels("numba", "cpu", "pip install --upgrade numba, or set `backend: torch`")
-    for index in range(torch.cuda.device_count()):
-        fix = "install the Triton version that your torch requires and a C compiler, or set `backend: torch`"
-        yield _kernels("triton", f"cuda:{index}", fix)
+    yield from _kernels("numba", "cpu")
     if not torch.cuda.is_available():
-        yield Finding("-", "triton was not checked: torch sees no CUDA device")
+        cause = "torch sees no CUDA device" if torch.backends.cuda.is_built() else "this torch was built without CUDA"
+        yield Finding("-", f"triton was not checked: {cause}")
+        return
+    for index in range(torch.cuda.device_count()):
+        yield from _kernels("triton", f"cuda:{index}")
 
 
-def _kernels(backend: str, device: str, fix: str) -> Finding:
-    """Asking for a backend by name runs each op's check against the reference, and raises if it fails."""
+def _kernels(backend: str, device: str) -> Iterator[Finding]:
+    """Asking for a backend by name runs an op's check against the reference, and raises if it fails."""
     import torch
 
     from nemo_ext.ops.backend import BackendError
     from nemo_ext.ops.op import all_ops
 
-    try:
-        for op in all_ops():
+    if obstacle := _obstacle(backend):
+        yield obstacle
+        return
+    agreeing = []
+    for op in sorted(all_ops(), key=lambda op: op.name):
+        try:
             for variant in op.typical_variants:
                 op.kernels(backend, torch.device(device), variant)
-    except BackendError as error:
-        return Finding("FAIL", f"{backend} on {device}: {error}", fix)
-    names = ", ".join(sorted(op.name for op in all_ops()))
-    return Finding("ok", f"{backend} on {device}: {names} agree with the torch reference")
+        except BackendError as error:
+            yield Finding("FAIL", f"{backend} on {device}: {error}", _kernel_fix(backend, op.name))
+        except torch.OutOfMemoryError:
+            yield Finding(
+                "FAIL", f"{device} has no free memory for the check of {op.name}", "run it when the GPU is idle"
+            )
+        else:
+            agreeing.append(op.name)
+    if agreeing:
+        yield Finding("ok", f"{backend} on {device}: {', '.join(agreeing)} agree with the torch reference")
+
+
+def _obstacle(backend: str) -> Finding | None:
+    """What stops every kernel of `backend`, if anything does."""
+    install = "pip install --upgrade numba" if backend == "numba" else "install the Triton that your torch requires"
+    try:
+        compiler = import_module(backend)
+    except (ImportError, OSError) as error:
+        return Finding("FAIL", f"{backend} does not import: {error}", install)
+    if backend == "numba" and compiler.config.DISABLE_JIT:
+        return Finding("FAIL", "NUMBA_DISABLE_JIT is set, so no CPU kernel compiles", "unset it")
+    if backend == "triton" and not any(map(shutil.which, (os.environ.get("CC", ""), "gcc", "clang"))):
+        return Finding("FAIL", "Triton finds no C compiler to build its launchers", "install gcc, or set CC")
+    return None
+
+
+def _kernel_fix(backend: str, op: str) -> str:
+    report = f"report it with this output; until then `backend: auto` runs {op} on torch"
+    if backend == "numba":  # whose cache mends itself
+        return report
+    return f"point TRITON_CACHE_DIR at an empty folder, in case the cache is damaged or full. If it persists, {report}"
