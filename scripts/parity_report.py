@@ -1,24 +1,29 @@
 #!/usr/bin/env python3
 """Compare with stock NeMo on your own recordings, under every setting found in NeMo's example recipes.
 
-The last three columns are worst differences as a share of the bound (docs/parity.md). Exits with status 1 if any
-cell is further from stock than its bound.
+The bounds are those of docs/parity.md. Exits with status 1 if any cell is further from stock than its bound, or if on
+upsampled recordings our RMS error against float64 is more than 10% above stock's.
 """
 
 import argparse
+import collections
 import functools
-import math
+import itertools
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from nemo_ext.errors import InputError
+from nemo_ext.formats.files import check_output
 from nemo_ext.formats.manifest import read_manifest
 from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
+
+RMS_MARGIN = 1.1
 
 
 def front_end(recipe: dict[str, Any], args: argparse.Namespace, folder: str) -> Callable[..., Any]:
@@ -30,82 +35,128 @@ def front_end(recipe: dict[str, Any], args: argparse.Namespace, folder: str) -> 
     return functools.partial(featurize, fused(Target(args.backend, args.device), recipe))
 
 
-def float64_features(recipe: dict[str, Any], audio: Any, lengths: Any, padded_like: Any) -> Any:
-    from tests.support.parity import stock
-    from tests.support.signals import float64_log_mel
+@dataclass(frozen=True)
+class Agreement:
+    """One preprocessor setting on the recordings that were upsampled for it, or on the others."""
 
-    settings, truth = stock(recipe).featurizer, padded_like.clone()
-    clamps, guard = settings.log_zero_guard_type == "clamp", settings.log_zero_guard_value
-    for row, length in enumerate(lengths):
-        sizes = (settings.window, settings.fb, settings.n_fft, settings.hop_length)
-        values = float64_log_mel(
-            audio[row, :length], *sizes, settings.preemph or 0, settings.mag_power, 0 if clamps else guard
-        )
-        values = values.clamp(min=math.log(guard))
-        if settings.normalize == "per_feature":
-            values = (values - values.mean(1, keepdim=True)) / (values.std(1, keepdim=True) + 1e-5)
-        truth[row, :, : values.shape[1]] = values
-    return truth
+    setting: str
+    is_upsampled: bool
+    cells: int
+    cells_over_bound: int
+    worst_share_of_bound: float
+    p999_against_stock: float
+    our_rms_error: float
+    stock_rms_error: float
+
+    @property
+    def holds(self) -> bool:
+        if self.is_upsampled:
+            return self.our_rms_error <= RMS_MARGIN * self.stock_rms_error
+        return self.cells_over_bound == 0
 
 
-def compare(args: argparse.Namespace, folder: str) -> bool:
-    utterances = sorted(read_manifest(args.manifest), key=lambda utterance: utterance.duration)
-    import_nemo_quietly()
+def agreement(
+    name: str, recipe: dict[str, Any], ours: Callable[..., Any], batches: list[Any], is_upsampled: bool
+) -> Agreement:
     import numpy as np
     import torch
 
-    from nemo_ext.measuring.report import hardware, table
-    from nemo_ext.tools.audio import load_audio
-    from tests.support.parity import assert_same_masks, featurize, stock, stock_with_bounds
-    from tests.support.recipes import PREPROCESSORS, SPEC_AUGMENTS
-    from tests.support.signals import padded
-    from tests.support.targets import Target
+    from tests.support.parity import float64_features, rms, stock_with_bounds
 
-    @functools.cache
-    def batches(rate: int) -> list[Any]:
-        rows = [load_audio(utterance, rate) for utterance in utterances]
-        return [padded(rows[start : start + 8]) for start in range(0, len(rows), 8)]
-
-    lines, cells_over = [], 0
-    for name, recipe in PREPROCESSORS.items():
-        ours, columns = front_end(recipe, args, folder), []
-        for batch in batches(recipe["sample_rate"]):
-            (features, frames), (expected, expected_frames, bounds) = ours(*batch), stock_with_bounds(recipe, *batch)
-            is_valid = bounds > 0
-            assert frames.equal(expected_frames) and features[~is_valid].equal(expected[~is_valid])
-            columns.append(
-                torch.stack([features, expected, float64_features(recipe, *batch, expected), bounds])[:, is_valid]
-            )
-        features, expected, truth, bounds = torch.cat(columns, dim=1)
-        errors = (features - expected).abs().nan_to_num(torch.inf)
-        worst = [(errors / bounds).max(), *(((side - truth).abs() / bounds).max() for side in (expected, features))]
-        over = int((errors > bounds).sum())
-        cells_over += over
-        lines.append(
-            (
-                name,
-                f"{over} of {len(errors):,}",
-                f"{np.quantile(errors, 0.999):.1e}",
-                *(f"{share:.2f}" for share in worst),
-            )
-        )
-    print(f"{hardware(args.device)}\n{len(utterances)} utterances, backend {args.backend}\n")
-    print(
-        table(
-            ("Preprocessor", "Cells over the bound", "p99.9", "Ours - stock", "Stock - float64", "Ours - float64"),
-            lines,
-        )
+    columns = []
+    for batch in batches:
+        (features, frames), (expected, expected_frames, bounds) = ours(*batch), stock_with_bounds(recipe, *batch)
+        is_valid = bounds > 0
+        assert frames.equal(expected_frames) and features[~is_valid].equal(expected[~is_valid])
+        truth = float64_features(recipe, *batch, expected)
+        differences = [features - expected, (features - truth).float(), (expected - truth).float()]
+        columns.append(torch.stack([*differences, bounds])[:, is_valid])
+    errors, our_errors, stock_errors, bounds = torch.cat(columns, dim=1).abs().nan_to_num(torch.inf)
+    return Agreement(
+        setting=name,
+        is_upsampled=is_upsampled,
+        cells=len(errors),
+        cells_over_bound=int((errors > bounds).sum()),
+        worst_share_of_bound=float((errors / bounds).max()),
+        p999_against_stock=float(np.quantile(errors, 0.999)),
+        our_rms_error=rms(our_errors),
+        stock_rms_error=rms(stock_errors),
     )
 
+
+def agreement_table(agreements: list[Agreement]) -> str:
+    from nemo_ext.measuring.report import table
+
+    header = ("Preprocessor", "Audio", "Cells over the bound", "Worst, in bounds", "p99.9", "RMS error, of stock's")
+    rows = [
+        (
+            each.setting,
+            "upsampled" if each.is_upsampled else "full band",
+            f"{each.cells_over_bound:,} of {each.cells:,}",
+            f"{each.worst_share_of_bound:.2f}",
+            f"{each.p999_against_stock:.1e}",
+            f"{each.our_rms_error / each.stock_rms_error:.2f}" if each.stock_rms_error else "-",
+        )
+        for each in agreements
+    ]
+    return table(header, rows)
+
+
+def check_masks(batches: list[Any], args: argparse.Namespace) -> str:
+    from tests.support.parity import assert_same_masks, featurize, stock
+    from tests.support.recipes import SPEC_AUGMENTS
+    from tests.support.targets import Target
+
+    front_end = stock(pad_to=128)  # stock's cutout needs 120 frames
+    for seed, batch in enumerate(batches):
+        features, frames = featurize(front_end, *batch)
+        for recipe, is_default in itertools.product(SPEC_AUGMENTS.values(), (True, False)):
+            options = recipe | {"use_vectorized_spec_augment": is_default}
+            assert_same_masks(Target(args.backend, args.device), options, features, frames, seed=seed)
+    return f"All {len(SPEC_AUGMENTS)} SpecAugment settings mask stock's cells, in both modes."
+
+
+def compare(args: argparse.Namespace, folder: str) -> bool:
+    if args.json:
+        check_output(args.json, keeping=[args.manifest])
+    utterances = sorted(read_manifest(args.manifest), key=lambda utterance: utterance.duration)
+    import_nemo_quietly()
+    import librosa
+
+    from nemo_ext.measuring.report import hardware, write_json
+    from nemo_ext.tools.audio import load_audio
+    from tests.support.recipes import PREPROCESSORS
+    from tests.support.signals import padded
+
+    @functools.cache
+    def batches(rate: int) -> dict[bool, list[Any]]:
+        """Of the recordings that had to be upsampled to `rate`, and of the others."""
+        groups = collections.defaultdict(list)
+        for utterance in utterances:
+            audio = load_audio(utterance, rate)
+            groups[librosa.get_samplerate(utterance.audio) < rate].append(audio)
+        return {
+            kind: [padded(rows[start : start + 8]) for start in range(0, len(rows), 8)] for kind, rows in groups.items()
+        }
+
+    agreements = [
+        agreement(name, recipe, front_end(recipe, args, folder), group, is_upsampled)
+        for name, recipe in PREPROCESSORS.items()
+        for is_upsampled, group in batches(recipe["sample_rate"]).items()
+    ]
+    parts = [
+        f"{len(utterances)} utterances, backend {args.backend}. RMS error is against float64, the rest against stock.",
+        agreement_table(agreements),
+    ]
     if args.backend != "onnx":
-        for seed, batch in enumerate(batches(16000)):
-            features, frames = featurize(stock(pad_to=128), *batch)  # stock's cutout needs 120 frames
-            for recipe in SPEC_AUGMENTS.values():
-                for is_default in (True, False):
-                    options = recipe | {"use_vectorized_spec_augment": is_default}
-                    assert_same_masks(Target(args.backend, args.device), options, features, frames, seed=seed)
-        print(f"\nAll {len(SPEC_AUGMENTS)} SpecAugment settings mask stock's cells, in both modes.")
-    return cells_over == 0
+        parts.append(check_masks([batch for group in batches(16000).values() for batch in group], args))
+    tables = "\n\n".join(parts)
+    print(f"{hardware(args.device)}\n{tables}")
+    if args.json:
+        write_json(args.json, agreements, args.device, tables=tables)
+    if broken := [each.setting for each in agreements if not each.holds]:
+        print(f"\nOutside the bounds: {', '.join(broken)}.")
+    return not broken
 
 
 if __name__ == "__main__":
@@ -113,6 +164,7 @@ if __name__ == "__main__":
     parser.add_argument("manifest", type=Path, help="its audio is held in memory, so keep it to an hour or so")
     parser.add_argument("--backend", default="auto", choices=("auto", "numba", "triton", "torch", "onnx"))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
     try:
         with tempfile.TemporaryDirectory() as scratch:
             sys.exit(0 if compare(parser.parse_args(), scratch) else 1)

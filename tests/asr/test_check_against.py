@@ -11,6 +11,9 @@ from nemo.collections.asr.modules import AudioToMFCCPreprocessor, SpectrogramAug
 from nemo_ext import FastSpecAugment, FusedMelPreprocessor
 from tests.support.parity import AUTO, fused, stock
 from tests.support.recipes import ASR, PREPROCESSORS, SPEC_AUGMENTS
+from tests.support.slow_targets import slow_in_the_interpreter
+
+target = slow_in_the_interpreter()
 
 LEGACY = {"use_vectorized_spec_augment": False}
 UNUSUAL = [

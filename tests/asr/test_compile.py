@@ -9,7 +9,7 @@ from tests.support.parity import assert_within, featurize, fused, stock, stock_w
 from tests.support.recipes import ASR, SPEC_AUGMENTS
 from tests.support.signals import noise, speech
 
-pytestmark = pytest.mark.xdist_group("compile")
+pytestmark = [pytest.mark.xdist_group("compile"), pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)

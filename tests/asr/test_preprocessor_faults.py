@@ -17,6 +17,9 @@ from nemo_ext.ops import log_mel
 from tests.support.parity import assert_within, featurize, fused, stock, stock_with_bounds
 from tests.support.recipes import ASR
 from tests.support.signals import float64_log_mel, noise, padded, speech
+from tests.support.slow_targets import slow_in_the_interpreter
+
+target = slow_in_the_interpreter()
 
 
 @pytest.mark.parametrize(

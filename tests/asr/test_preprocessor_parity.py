@@ -1,14 +1,27 @@
 import random
 
+import librosa
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.parity import assert_parity, assert_within, featurize, fused, stock, stock_with_bounds
+from tests.support.parity import (
+    assert_parity,
+    assert_within,
+    featurize,
+    float64_features,
+    fused,
+    rms,
+    stock,
+    stock_with_bounds,
+)
 from tests.support.recipes import ASR, PREPROCESSORS
 from tests.support.signals import noise, padded, speech, valid_cells
+from tests.support.slow_targets import slow_in_the_interpreter
 from tests.support.targets import Target
+
+target = slow_in_the_interpreter()
 
 
 @pytest.mark.parametrize("name", PREPROCESSORS)
@@ -21,6 +34,26 @@ def test_nearly_all_normalized_cells_are_far_inside_the_bound(target):
     audio, lengths = speech(["seven three nine"])
     errors = (featurize(fused(target), audio, lengths)[0] - featurize(stock(), audio, lengths)[0]).abs()
     assert errors.quantile(0.999) <= 3e-4
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "conformer-ctc",
+        "streaming-conformer",
+        "fastpitch-de-22k",
+        "fastpitch-de-44k",
+        "aligner",
+        "fastpitch-22k",
+        "ssl-tts",
+    ],
+)
+def test_on_upsampled_speech_we_are_no_further_from_float64_than_stock(target, name):
+    recipe, narrow = PREPROCESSORS[name], speech(["seven three nine"], 8000)[0][0].numpy()
+    batch = padded([torch.from_numpy(librosa.resample(narrow, orig_sr=8000, target_sr=recipe["sample_rate"]))])
+    ours, theirs = (featurize(module, *batch)[0] for module in (fused(target, recipe), stock(recipe)))
+    truth = float64_features(recipe, *batch, theirs)
+    assert rms(ours - truth) <= 1.1 * rms(theirs - truth)
 
 
 @st.composite

@@ -13,6 +13,9 @@ from nemo_ext import FastSpecAugment
 from tests.support.parity import assert_same_masks
 from tests.support.recipes import SPEC_AUGMENTS
 from tests.support.signals import noise, valid_cells
+from tests.support.slow_targets import slow_in_the_interpreter
+
+target = slow_in_the_interpreter()
 
 LEGACY = {"use_vectorized_spec_augment": False}
 EVERY_KIND = SPEC_AUGMENTS["marblenet"]

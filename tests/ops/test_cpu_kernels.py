@@ -70,6 +70,7 @@ def test_several_threads_may_call_at_once(set_threads, truth):
             assert_true(result, truth)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(200)
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_dataloader_workers_run_the_kernels_after_the_parent_has(set_threads, truth, start):
@@ -101,6 +102,7 @@ def test_an_hour_of_audio_needs_little_beyond_its_output():
     assert 0.5 < peak / (80 * 360_001 * 4) < 1.2
 
 
+@pytest.mark.slow
 def test_kernels_compile_for_avx2_where_no_cache_can_be_written(tmp_path):
     """Files stand where the cache folders would go, because permissions do not stop root."""
     shutil.copytree(ROOT / "nemo_ext", tmp_path / "nemo_ext", ignore=shutil.ignore_patterns("__pycache__"))

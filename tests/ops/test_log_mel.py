@@ -6,6 +6,9 @@ from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.log_mel.options import LogMelOptions
 from nemo_ext.ops.normalize.options import PER_FEATURE
 from tests.support.signals import float64_log_mel, noise
+from tests.support.slow_targets import slow_in_the_interpreter
+
+target = slow_in_the_interpreter()
 
 WINDOW, FILTERS = torch.hann_window(400, periodic=False), triangular_filters(40, 512, 16000)
 

@@ -1,5 +1,6 @@
 """Stock's results, and the bounds within which ours must match them."""
 
+import math
 import random
 
 import torch
@@ -7,7 +8,7 @@ from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor, Spec
 
 from nemo_ext import FastSpecAugment, FusedMelPreprocessor
 from tests.support.recipes import ASR
-from tests.support.signals import valid_cells
+from tests.support.signals import float64_log_mel, valid_cells
 from tests.support.targets import Target
 
 RAW_BOUND = 2e-3
@@ -51,6 +52,26 @@ def stock_with_bounds(recipe, audio, lengths):
             if length > 1:
                 bounds[row] += 2e-5 / (raw[row, :, :length].std(dim=1, keepdim=True) + 1e-5)
     return features, frames, bounds * is_valid
+
+
+def float64_features(recipe, audio, lengths, padded_like):
+    """The truth for a setting of `PREPROCESSORS`, with the padding of `padded_like`."""
+    settings, truth = stock(recipe).featurizer, padded_like.double()
+    clamps, guard = settings.log_zero_guard_type == "clamp", settings.log_zero_guard_value
+    for row, length in enumerate(lengths):
+        sizes = (settings.window, settings.fb, settings.n_fft, settings.hop_length)
+        values = float64_log_mel(
+            audio[row, :length], *sizes, settings.preemph or 0, settings.mag_power, 0 if clamps else guard
+        )
+        values = values.clamp(min=math.log(guard))
+        if settings.normalize == "per_feature":
+            values = (values - values.mean(1, keepdim=True)) / (values.std(1, keepdim=True) + 1e-5)
+        truth[row, :, : values.shape[1]] = values
+    return truth
+
+
+def rms(errors):
+    return errors.double().square().mean().sqrt().item()
 
 
 def assert_within(actual, expected):

@@ -21,11 +21,12 @@ def adjust(
 ) -> tuple[Tensor, Tensor | None]:
     """The final boxes, and the warps if `time_warp` is set. `boxes` may be overwritten."""
     lengths, warps = lengths.clamp(0, frames).unsqueeze(1), None
-    strengths = (draws.choices < settings.probability).float() * strength
-    if settings.narrows(strength):
-        _narrow(settings, draws, boxes, lengths, strengths)
-    if settings.time_warp:
-        warps = place_warps(draws, lengths, settings.time_warp, strengths)
+    if settings.narrows(strength) or settings.time_warp:
+        strengths = (draws.choices < settings.probability).float() * strength
+        if settings.narrows(strength):
+            _narrow(settings, draws, boxes, lengths, strengths)
+        if settings.time_warp:
+            warps = place_warps(draws, lengths, settings.time_warp, strengths)
     return wrap(settings, boxes, lengths, bins) if settings.sampling == "balanced" else boxes, warps
 
 

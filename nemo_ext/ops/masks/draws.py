@@ -11,9 +11,11 @@ from nemo_ext.ops.masks.settings import MaskSettings
 
 def uniforms(batch: int, counts: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """A tensor for each count, from one launch. On a CPU they equal those of one `torch.rand` after another."""
+    if not any(counts):
+        return [torch.empty((batch, 0), dtype=dtype, device=device)] * len(counts)
     sizes = [batch * count for count in counts]
-    drawn = (torch.rand if any(counts) else torch.empty)(sum(sizes), dtype=dtype, device=device)
-    return [part.view(batch, count) for part, count in zip(drawn.split(sizes), counts, strict=True)]
+    parts = torch.rand(sum(sizes), dtype=dtype, device=device).split_with_sizes(sizes)
+    return [part.view(batch, count) for part, count in zip(parts, counts, strict=True)]
 
 
 def below(draws: Tensor, limits: Tensor) -> Tensor:
