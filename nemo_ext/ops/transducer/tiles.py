@@ -9,8 +9,8 @@ from torch import Tensor
 from nemo_ext.ops.transducer.kernels import DURATIONS, Kernels
 from nemo_ext.ops.transducer.settings import HiddenLayer, LossSettings
 
-# A CPU wants a tile that stays in its cache; a GPU wants few launches.
-TILE_VALUES = {"cpu": 2**23, "other": 2**26}
+# Values in a tile: enough for full-speed products on a CPU, and for few launches on a GPU.
+TILE_VALUES = {"cpu": 2**24, "other": 2**26}
 _ALIGNMENT = 8  # cuBLAS's fast kernels need rows of a multiple of 16 bytes, and blank makes most vocabularies odd
 
 
