@@ -53,6 +53,7 @@ def assert_same_run(ours, stock):
     torch.testing.assert_close(ours[0].state_dict(), stock[0].state_dict(), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "accumulation"), [("rnnt", 1), ("fused", 1), ("hybrid", 2)])
 def test_training_logs_and_learns_what_stock_does(family, accumulation, clips):
     trainer = {"accumulate_grad_batches": accumulation, "log_every_n_steps": 2 // accumulation}
