@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from nemo_ext.callbacks.offload_auxiliary_models import OffloadAuxiliaryModels as OffloadAuxiliaryModels
     from nemo_ext.callbacks.prefetch import Prefetch as Prefetch
     from nemo_ext.callbacks.spec_augment_schedule import SpecAugmentSchedule as SpecAugmentSchedule
+    from nemo_ext.callbacks.switch.callback import Accelerate as Accelerate
     from nemo_ext.data.prefetcher import Prefetcher as Prefetcher
     from nemo_ext.ops.normalize import normalize_batch as normalize_batch
     from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel as OffloadedEasyMagpieTTSModel

@@ -11,6 +11,7 @@ from nemo_ext.replacements import REPLACEMENTS
 
 CLASSES = {
     **{replacement.name: replacement.home for replacement in REPLACEMENTS},
+    "Accelerate": "nemo_ext.callbacks.switch.callback",
     "ExactEvaluation": "nemo_ext.callbacks.exact_evaluation",
     "FastFrontEnd": "nemo_ext.callbacks.fast_front_end",
     "FusedNormalizer": "nemo_ext.asr.normalizer",

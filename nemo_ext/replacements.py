@@ -1,12 +1,16 @@
 """Which of our classes replaces which of stock's. It imports neither, so `convert` needs no torch."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from nemo_ext.checks import closest
+from nemo_ext.errors import InputError
+
 PREFIX = "nemo.collections.ext."
+ALL = "all"
 
 Options = dict[str, Any]
 
@@ -24,6 +28,7 @@ class Replacement:
         config_key: where a model's config describes it.
         speed_options: our options that change no result, and that converting to stock drops.
         respell_for_stock: rewrites the other options in place, and names those that are beyond stock.
+        trains_only: whether inference never runs it, so that what is beyond stock may be dropped on request.
         by_default: whether `accelerate` and `convert --to fast` swap it without being asked to.
     """
 
@@ -35,6 +40,7 @@ class Replacement:
     config_key: str
     speed_options: tuple[str, ...]
     respell_for_stock: Callable[[Options], list[str]] = lambda options: []
+    trains_only: bool = False
     by_default: bool = False
 
     @property
@@ -64,7 +70,7 @@ def _respell_preprocessor(options: Options) -> list[str]:
     if options.get("nb_augmentation_prob") and options.get("rng") is not None:
         beyond.append("rng")
     if isinstance(options.get("normalize"), dict):
-        warnings.warn("Stock NeMo applies fixed_mean and fixed_std only to batches of one.", stacklevel=2)
+        warnings.warn("Stock NeMo crashes on fixed_mean and fixed_std in any batch larger than one.", stacklevel=2)
     return beyond
 
 
@@ -79,7 +85,8 @@ def _respell_spec_augment(options: Options) -> list[str]:
         if options.get(name, off) == off:
             options.pop(name, None)
     beyond = [name for name in _OFF if name in options]
-    if options.get("mask_value") == "mean":
+    # Stock's cutout fills with 0 whatever the value.
+    if options.get("mask_value") == "mean" or (options.get("rect_masks") and options.get("mask_value")):
         beyond.append("mask_value")
     uses_rng = options.get("rect_masks") or not options.get("use_vectorized_spec_augment", True)
     if uses_rng and options.get("rng") is not None:
@@ -88,15 +95,6 @@ def _respell_spec_augment(options: Options) -> list[str]:
 
 
 REPLACEMENTS = (
-    Replacement(
-        feature="encoder",
-        name="PackedConformerEncoder",
-        home="nemo_ext.asr.encoder",
-        stock_targets=_asr_module("conformer_encoder", "ConformerEncoder"),
-        attribute="encoder",
-        config_key="encoder",
-        speed_options=("backend", "recompute"),
-    ),
     Replacement(
         feature="front_end",
         name="FusedMelPreprocessor",
@@ -117,7 +115,17 @@ REPLACEMENTS = (
         config_key="spec_augment",
         speed_options=("backend", "inplace"),
         respell_for_stock=_respell_spec_augment,
+        trains_only=True,
         by_default=True,
+    ),
+    Replacement(
+        feature="encoder",
+        name="PackedConformerEncoder",
+        home="nemo_ext.asr.encoder",
+        stock_targets=_asr_module("conformer_encoder", "ConformerEncoder"),
+        attribute="encoder",
+        config_key="encoder",
+        speed_options=("backend", "recompute"),
     ),
     Replacement(
         feature="joint",
@@ -142,3 +150,11 @@ STOCK_EMTTS_TARGETS = (
 def replacement_for(target: str) -> Replacement | None:
     """The row that has `target` as stock's class or as ours."""
     return next((each for each in REPLACEMENTS if target in (each.target, *each.stock_targets)), None)
+
+
+def replacements_named(features: Collection[str]) -> list[Replacement]:
+    for feature in features:
+        if feature not in (ALL, *BY_FEATURE):
+            guess = closest(str(feature), [ALL, *BY_FEATURE])
+            raise InputError(f"there is no module {feature!r}; did you mean {guess!r}?")
+    return [each for each in REPLACEMENTS if ALL in features or each.feature in features]

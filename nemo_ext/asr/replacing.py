@@ -1,8 +1,11 @@
-"""What a class in the table of replacements must be able to do."""
+"""What a class in the table of replacements must be able to do, and swapping one into a model."""
 
 from typing import Any, Self
 
-from nemo_ext.replacements import Options
+from omegaconf import OmegaConf
+from torch.nn import Module
+
+from nemo_ext.replacements import Options, Replacement
 
 
 class ReplacesStock:
@@ -32,3 +35,27 @@ class ReplacesStock:
         Weights, gradients, statistics and modes are left as they were. The caller isolates the generators.
         """
         raise NotImplementedError
+
+
+def build_replacement(model: Module, replacement: Replacement, changes: Options) -> Any:
+    """Our module for the one in `model`, which is left as it is. `changes` are options to set on top of its own."""
+    old, our_class = getattr(model, replacement.attribute), replacement.our_class()
+    if isinstance(old, our_class) and not changes:
+        return old
+    options = our_class.running_options(old, _configured_options(old, model, replacement)) | changes
+    new = our_class.replacing(old, options)
+    new._cfg = OmegaConf.create({"_target_": replacement.target, **options})
+    return new
+
+
+def install(model: Module, replacement: Replacement, module: Any) -> None:
+    setattr(model, replacement.attribute, module)
+    module.connect(model)
+
+
+def _configured_options(module: Module, model: Module, replacement: Replacement) -> Options:
+    config: Any = getattr(module, "_cfg", None) or getattr(model, "cfg", {}).get(replacement.config_key) or {}
+    if OmegaConf.is_config(config):
+        config = OmegaConf.to_container(config, resolve=True)
+    options = {**config, **(config.get("params") or {})}  # Old checkpoints have `cls` and `params`.
+    return {name: value for name, value in options.items() if name not in ("_target_", "cls", "params")}

@@ -1,22 +1,54 @@
 """Lightning's `callbacks_factory` entry point. Every Trainer calls it, so it stays light until it has work."""
 
 import os
+import sys
 from typing import Any
 
+from nemo_ext.callbacks.switch.choices import choices_from_environment
 from nemo_ext.checks import closest
 from nemo_ext.collection import CLASSES
 from nemo_ext.errors import InputError
-from nemo_ext.replacements import PREFIX
+from nemo_ext.replacements import PREFIX, REPLACEMENTS, Replacement
 
 VARIABLE = "NEMO_EXT_CALLBACKS"
 
 
 def callbacks_from_environment() -> list[Any]:
-    """Build the callbacks listed in the YAML file that `NEMO_EXT_CALLBACKS` names."""
-    path = os.environ.get(VARIABLE)
-    if not path:
+    """What `NEMO_EXT` and `NEMO_EXT_CALLBACKS` ask for, and a check on a Hydra recipe that names our modules."""
+    callbacks: list[Any] = []
+    if (choices := choices_from_environment()) is not None:
+        from nemo_ext.callbacks.switch.callback import Accelerate
+
+        callbacks.append(Accelerate(**choices.named))
+    if path := os.environ.get(VARIABLE):
+        from nemo_ext.callbacks.switch.unused import RunWitness
+
+        complaint = f"{VARIABLE} did nothing: this script never ran its Trainer. NEMO_EXT=1 also acts in `transcribe`."
+        callbacks += [*_listed_callbacks(path), RunWitness(VARIABLE, complaint)]
+    if named := _modules_in_the_recipe():
+        from nemo_ext.callbacks.switch.unused import IgnoredTargets
+
+        callbacks.append(IgnoredTargets(named))
+    return callbacks
+
+
+def _modules_in_the_recipe() -> list[Replacement]:
+    hydra_config = sys.modules.get("hydra.core.hydra_config")
+    if hydra_config is None or not hydra_config.HydraConfig.initialized():
         return []
 
+    from omegaconf import OmegaConf
+
+    recipe = hydra_config.HydraConfig.get()._get_root()
+    return [
+        each
+        for each in REPLACEMENTS
+        if OmegaConf.select(recipe, f"model.{each.config_key}._target_", throw_on_resolution_failure=False)
+        == each.target
+    ]
+
+
+def _listed_callbacks(path: str) -> list[Any]:
     from lightning.pytorch import Callback
     from nemo.core.classes.common import safe_instantiate
 

@@ -1,43 +1,79 @@
 """Translating a model config between stock NeMo's classes and ours, without importing either."""
 
 import copy
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from nemo_ext.conversion import emtts
 from nemo_ext.errors import InputError
-from nemo_ext.replacements import PREFIX, replacement_for
+from nemo_ext.replacements import ALL, PREFIX, REPLACEMENTS, replacement_for, replacements_named
+
+_TRAINING_OPTIONS = ("nb_augmentation_prob", "rng")  # of the preprocessor
 
 
-def to_fast(config: dict[str, Any]) -> dict[str, Any]:
+def to_fast(config: dict[str, Any], *, modules: Collection[str] | None = None) -> dict[str, Any]:
+    """`modules` are features or `all`; by default, the front end and SpecAugment."""
+    wanted = [each for each in REPLACEMENTS if each.by_default] if modules is None else replacements_named(modules)
+    missing = set(modules or ()) - {ALL}
     config = copy.deepcopy(config)
     emtts.to_fast(config)
     for _, node, key in _modules(config):
         replacement = replacement_for(node[key])
-        if replacement is not None and replacement.by_default:
-            node[key] = replacement.target
+        if replacement is None or replacement not in wanted:
+            continue
+        if replacement.feature == "encoder" and "encoder" not in (modules or ()) and not _ignores_padding(config):
+            warnings.warn("The encoder stays stock's: this model's head may read padded frames.", stacklevel=2)
+            continue
+        node[key] = replacement.target
+        missing.discard(replacement.feature)
+    if missing:
+        raise InputError(
+            f"this model has no stock {' or '.join(sorted(missing))} to convert; leave it out of --modules."
+        )
     return config
 
 
-def to_stock(config: dict[str, Any], *, strict: bool = True) -> dict[str, Any]:
-    """With `strict`, refuse by name what stock cannot reproduce; without, drop it, for use as a baseline."""
+def _ignores_padding(config: dict[str, Any]) -> bool:
+    """Whether the config is a CTC, transducer or Canary model's."""
+    decoder = config.get("decoder") or {}
+    is_ctc = str(decoder.get("_target_", decoder.get("cls"))).endswith(".ConvASRDecoder")
+    return is_ctc or "joint" in config or "transf_decoder" in config
+
+
+def to_stock(config: dict[str, Any], *, strict: bool = True, drop_augmentation: bool = False) -> dict[str, Any]:
+    """Refuse by name what stock cannot reproduce.
+
+    Args:
+        strict: if False, drop all of that instead, for use as a baseline.
+        drop_augmentation: drop the part of it that only training uses.
+    """
     config = copy.deepcopy(config)
     emtts.to_stock(config)
-    refused = []
+    refused, droppable = [], []
     for path, node, key in _modules(config):
         replacement = replacement_for(node[key])
         if replacement is not None and node[key] == replacement.target:
             options = node if key == "_target_" else node.get("params", {})
-            refused += [f"{path}{name}={options.pop(name)!r}" for name in replacement.respell_for_stock(options)]
+            for name in replacement.respell_for_stock(options):
+                is_for_training = replacement.trains_only or name in _TRAINING_OPTIONS
+                (droppable if is_for_training else refused).append(f"{path}{name}={options.pop(name)!r}")
             for name in replacement.speed_options:
                 options.pop(name, None)
             node[key] = replacement.stock_targets[0]
         elif node[key].startswith(PREFIX):
             refused.append(f"{path}{key}={node[key]}")
-    if refused and strict:
+    if strict and refused:
         raise InputError(
             f"stock NeMo cannot reproduce {', '.join(refused)}; change that in the model and save it again."
         )
+    if strict and droppable:
+        if not drop_augmentation:
+            raise InputError(
+                f"stock NeMo cannot reproduce {', '.join(droppable)}. Only training uses that, so "
+                "--drop-augmentation gives a model with the same transcripts."
+            )
+        warnings.warn(f"Dropped {', '.join(droppable)}.", stacklevel=2)
     return config
 
 

@@ -5,7 +5,7 @@ import re
 
 from tests.support.processes import ROOT
 
-_PRIVATE = re.compile(r"_[A-Za-z]\w*")
+_PRIVATE = re.compile(r"_\w*[A-Za-z0-9]")  # not `__init__`, nor Hydra's `_target_`
 _OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}  # public, despite their spelling
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr", "overridden")
 

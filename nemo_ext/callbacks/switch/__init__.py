@@ -1,0 +1,1 @@
+"""The one switch: `NEMO_EXT`, and the `Accelerate` callback."""

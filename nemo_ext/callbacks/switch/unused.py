@@ -1,0 +1,71 @@
+"""Telling the user of what was set up and does not run."""
+
+import functools
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from nemo.utils import logging
+from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
+
+from nemo_ext.asr.replacing import ReplacesStock
+from nemo_ext.callbacks.switch.choices import VARIABLE
+from nemo_ext.plumbing import idle
+from nemo_ext.replacements import Replacement
+
+
+class IdleModules:
+    """Finds the modules of ours that a model holds and that its first training step does not call."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, tuple[Module, RemovableHandle]] = {}
+
+    def watch(self, model: Module) -> None:
+        for name, module in model.named_children():
+            if isinstance(module, ReplacesStock):
+                self._waiting[name] = module, module.register_forward_pre_hook(functools.partial(self._ran, name))
+
+    def report(self) -> None:
+        for name, (module, _) in self._waiting.items():
+            logging.warning(
+                f"nemo_ext: the training step never called model.{name}, so that {type(module).__name__} does "
+                f"nothing. {VARIABLE}=1 swaps the modules that do run."
+            )
+        self.stop()
+
+    def stop(self) -> None:
+        for name in list(self._waiting):
+            self._ran(name)
+
+    def _ran(self, name: str, *_: Any) -> None:
+        self._waiting.pop(name)[1].remove()
+
+
+class IgnoredTargets(Callback):
+    """Warns of `_target_` lines that the script ignores, as one that loads its model from a file does."""
+
+    def __init__(self, named: list[Replacement]) -> None:
+        self._named = [(each.config_key, each.attribute, each.name) for each in named]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for key, attribute, name in self._named:
+            if hasattr(pl_module, attribute) and not isinstance(getattr(pl_module, attribute), ReplacesStock):
+                logging.warning(
+                    f"nemo_ext: the recipe's model.{key} names {name}, but this script does not train with it: "
+                    f"model.{attribute} is a {type(getattr(pl_module, attribute)).__name__}. Use {VARIABLE}=1 instead."
+                )
+
+
+class RunWitness(Callback):
+    """Notes that the Trainer which got the callbacks of `name` has run."""
+
+    def __init__(self, name: str, complaint: str) -> None:
+        self._name = name
+        idle.expect(name, complaint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        idle.settle(self._name)  # A strategy that spawns its ranks runs a copy.
+        return vars(self)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        idle.settle(self._name)

@@ -1,0 +1,49 @@
+import pytest
+
+from nemo_ext import Accelerate
+from nemo_ext.callbacks.from_environment import callbacks_from_environment
+from nemo_ext.callbacks.switch.choices import choices_from_environment
+from nemo_ext.errors import InputError
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("1", {}),
+        (" True ", {}),
+        ("+exact_evaluation,-encoder", {"exact_evaluation": True, "encoder": False}),
+        ("1, bucketing -joint,", {"bucketing": True, "joint": False}),
+    ],
+)
+def test_the_variable_names_features(monkeypatch, text, named):
+    monkeypatch.setenv("NEMO_EXT", text)
+    assert choices_from_environment().named == named
+
+
+@pytest.mark.parametrize("text", ["", "0", "off", "False"])
+def test_off_adds_no_callback(monkeypatch, text):
+    monkeypatch.setenv("NEMO_EXT", text)
+    assert callbacks_from_environment() == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("-encodr", "did you mean 'encoder'"),
+        ("+exact-evaluation", "did you mean 'exact_evaluation'"),
+        ("+joint,-joint", "both on and off"),
+        ("2", "no feature '2'"),
+    ],
+)
+def test_a_mistake_in_the_variable_is_an_error(monkeypatch, text, message):
+    monkeypatch.setenv("NEMO_EXT", text)
+    with pytest.raises(InputError, match=message):
+        callbacks_from_environment()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"prefech": False}, "'prefetch'"), ({"joint": "no"}, "true or false")]
+)
+def test_a_mistake_in_the_arguments_is_an_error(options, message):
+    with pytest.raises(InputError, match=message):
+        Accelerate(**options)

@@ -1,0 +1,206 @@
+import lightning.pytorch as pl
+import pytest
+import torch
+from nemo.collections.asr.models import ASRModel, EncDecCTCModel
+from nemo.collections.asr.modules import ConformerEncoder
+
+import nemo_ext
+from nemo_ext import Accelerate, ExactEvaluation, FastFrontEnd, LengthBucketing, Prefetch, SpecAugmentSchedule
+from nemo_ext.asr.known_stock import unknown_members
+from nemo_ext.errors import InputError
+from nemo_ext.replacements import REPLACEMENTS
+from tests.support.logs import nemo_log
+from tests.support.ranks import on_ranks
+from tests.support.small_model import Losses
+from tests.support.tiny_asr import LABELS, WIDTH, data, make_trainer
+from tests.switch.jobs import MASKS, fit, model_of, our_modules, turned_on, verdicts
+
+CTC_MODULES = {"front_end", "spec_augment", "encoder"}
+BATCH_NORM = {"encoder": {"conv_norm_type": "batch_norm"}}
+LSTM_HEAD = {
+    "_target_": "nemo.collections.asr.modules.LSTMDecoder",
+    "feat_in": WIDTH,
+    "num_classes": len(LABELS),
+    "lstm_hidden_size": 8,
+    "bidirectional": True,
+}
+
+
+@pytest.mark.parametrize("family", ["ctc", "rnnt", pytest.param("hybrid", marks=pytest.mark.slow)])
+def test_the_variable_trains_stocks_model_with_our_modules(corpus, monkeypatch, family):
+    loss = {} if family == "ctc" else {"loss": {"loss_name": "default"}}
+    stock = model_of(family, corpus, **BATCH_NORM, **loss)
+    expected, _ = fit(stock)
+    monkeypatch.setenv("NEMO_EXT", "1")
+    ours = model_of(family, corpus, **BATCH_NORM, **loss)
+    losses, log = fit(ours)
+    assert turned_on(log) == our_modules(ours) == CTC_MODULES | ({"joint"} if loss else set())
+    assert losses == pytest.approx(expected, rel=1e-4) and "never called" not in log
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+def test_the_check_leaves_weights_statistics_gradients_and_generators_alone(corpus):
+    states = []
+
+    def note(trainer, model):
+        assert all(weight.grad is None for weight in model.parameters())
+        states.append((model.state_dict(), torch.get_rng_state(), [part.training for part in model.encoder.modules()]))
+        raise StopIteration
+
+    for callbacks in ([], [Accelerate(encoder=True, joint=True)]):
+        model = model_of("hybrid", corpus, **BATCH_NORM, loss={"loss_name": "default"})
+        with pytest.raises(StopIteration):
+            fit(model, *callbacks, pl.callbacks.LambdaCallback(on_fit_start=note))
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_what_a_run_saves_is_stocks_and_resumes_either_way(corpus, tmp_path):
+    model = model_of("tdt", corpus)
+    _, log = fit(model, Accelerate())
+    assert "joint" in turned_on(log)
+    model.trainer.save_checkpoint(tmp_path / "run.ckpt")
+    model.change_vocabulary([" ", "a", "b"])
+    model.cfg.labels = [" ", "a", "b"]  # which stock leaves as it was
+    model.save_to(tmp_path / "run.nemo")
+    for name in ("run.ckpt", "run.nemo"):
+        content = (tmp_path / name).read_bytes()
+        assert b"nemo_ext." not in content and b"collections.ext" not in content
+    assert our_modules(ASRModel.restore_from(tmp_path / "run.nemo")) == set()
+
+    fit(model := model_of("ctc", corpus), Accelerate(), max_steps=-1)
+    model.trainer.save_checkpoint(tmp_path / "ctc.ckpt")
+    resumed = [
+        fit(model_of("ctc", corpus), *callbacks, checkpoint=tmp_path / "ctc.ckpt", max_steps=8, max_epochs=2)[0]
+        for callbacks in ([], [Accelerate()])
+    ]
+    assert len(resumed[0]) == 2 and resumed[1] == pytest.approx(resumed[0], rel=1e-4)
+
+
+class Pooling(EncDecCTCModel):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
+
+
+def with_an_lstm_head(model):
+    model.decoder = model.from_config_dict(LSTM_HEAD)
+
+
+def with_a_second_head(model):
+    model.language_head = torch.nn.Linear(WIDTH, 2)
+
+
+def with_its_own_forward(model):
+    model.__class__ = Pooling
+
+
+def with_a_hook(model):
+    model.encoder.layers[0].register_forward_hook(lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (with_an_lstm_head, "LSTMDecoder may read padded frames"),
+        (with_a_second_head, "language_head may read padded frames"),
+        (with_its_own_forward, "forward of its own"),
+        (with_a_hook, "has hooks"),
+    ],
+)
+def test_an_encoder_that_does_not_fit_is_skipped_unless_named(corpus, change, reason):
+    change(model := model_of("ctc", corpus))
+    _, log = fit(model, Accelerate(), max_steps=1)
+    assert reason in verdicts(log)["encoder"] and type(model.encoder) is ConformerEncoder
+    with pytest.raises(InputError, match=f"encoder was asked for by name.*{reason}"):
+        fit(model, Accelerate(encoder=True))
+
+
+def test_a_module_that_differs_from_stocks_is_not_used(corpus, monkeypatch):
+    forward = nemo_ext.FusedMelPreprocessor.forward
+
+    def shifted(self, **inputs):
+        features, lengths = forward(self, **inputs)
+        return features + 0.1, lengths
+
+    monkeypatch.setattr(nemo_ext.FusedMelPreprocessor, "forward", shifted)
+    _, log = fit(model := model_of("ctc", corpus), Accelerate(), max_steps=1)
+    assert "keeps stock's model.preprocessor" in log and our_modules(model) == CTC_MODULES - {"front_end"}
+
+
+@pytest.mark.parametrize("replacement", REPLACEMENTS, ids=lambda each: each.feature)
+def test_we_know_every_member_of_the_installed_nemos_classes(replacement):
+    assert unknown_members(replacement.stock_class()) == []
+
+
+def test_a_class_with_a_method_that_we_do_not_know_stays_stocks(corpus, monkeypatch):
+    monkeypatch.setattr(ConformerEncoder, "forward_packed", lambda self: None, raising=False)
+    _, log = fit(model_of("ctc", corpus), Accelerate(), max_steps=1)
+    assert "has forward_packed, which we do not know" in verdicts(log)["encoder"]
+
+
+def test_a_model_that_is_not_nemos_trains_with_every_module_skipped():
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    trainer = make_trainer(1, [Accelerate()], max_steps=1)
+    with nemo_log() as lines:
+        trainer.fit(BoringModel())
+    assert trainer.global_step == 1 and turned_on("\n".join(lines)) <= {"prefetch"}
+
+
+def test_it_combines_with_the_recipes_targets_and_callbacks(corpus, monkeypatch):
+    monkeypatch.setenv("NEMO_EXT", "-encoder,+bucketing")
+    model = model_of("ctc", corpus, preprocessor={"_target_": "nemo.collections.ext.FusedMelPreprocessor"})
+    _, log = fit(model, SpecAugmentSchedule([0], [1]), Prefetch(depth=5), Accelerate(encoder=True))
+    assert turned_on(log) == {"front_end", "spec_augment", "prefetch", "bucketing"}
+    assert [each.depth for each in model.trainer.callbacks if isinstance(each, Prefetch)] == [5]
+    assert "24 utterances in 6 steps" in log
+
+
+def test_fast_front_ends_options_hold_under_the_switch(corpus):
+    fit(model := model_of("ctc", corpus), Accelerate(), FastFrontEnd(spec_augment={"time_warp": 2}), max_steps=1)
+    assert model.spec_augmentation.sampler.settings.time_warp == 2
+
+
+def test_what_changes_the_numbers_is_on_only_by_name_and_lasts_for_later_runs(corpus):
+    for named in (False, True):
+        model = model_of("ctc", corpus, validation_ds=data(corpus, 5))
+        fit(model, Accelerate(exact_evaluation=named or None, bucketing=named or None), limit_val_batches=1.0)
+        (metrics,) = model.trainer.validate(model, verbose=False)
+        kinds = [type(each) for each in model.trainer.callbacks]
+        assert kinds.count(ExactEvaluation) == kinds.count(LengthBucketing) == named
+    model.setup_validation_data(data(corpus, 1))
+    (one_by_one,) = make_trainer().validate(model, verbose=False)
+    assert metrics["val_loss"] == pytest.approx(one_by_one["val_loss"], rel=1e-5)
+
+
+def test_bucketing_by_name_is_refused_for_lhotse(corpus):
+    with pytest.raises(InputError, match="bucketing was asked for by name"):
+        fit(model_of("ctc", corpus, loader={"use_lhotse": True}), Accelerate(bucketing=True))
+
+
+def test_a_model_validated_first_can_still_train(corpus):
+    model = model_of("ctc", corpus, validation_ds=data(corpus, 8))
+    make_trainer(1, [Accelerate()]).validate(model, verbose=False)
+    assert our_modules(model) == {"front_end", "encoder"}
+    assert not any(tensor.is_inference() for tensor in (*model.parameters(), *model.buffers()))
+    assert turned_on(fit(model, Accelerate(), max_steps=1)[1]) == CTC_MODULES
+
+
+def test_a_module_that_the_step_never_calls_is_named(corpus):
+    model = model_of("ctc", corpus)
+    model.spec_augment = nemo_ext.FastSpecAugment(1, 1)  # as the fine-tuning script sets it
+    assert "never called model.spec_augment," in fit(model, Accelerate(), max_steps=1)[1]
+
+
+def fit_with_one_rank_failing(world_size, corpus):
+    trainer = make_trainer(world_size, [Accelerate(), losses := Losses()], max_steps=2, limit_val_batches=0)
+    model = model_of("ctc", corpus, trainer, spec_augment=MASKS)
+    if trainer.global_rank == 1:
+        nemo_ext.PackedConformerEncoder.check_against = lambda *_: 1 / 0
+    trainer.fit(model)
+    return our_modules(model), len(losses.values)
+
+
+@pytest.mark.slow
+def test_a_check_that_fails_on_one_rank_keeps_stocks_module_on_all(corpus):
+    assert on_ranks(2, fit_with_one_rank_failing, corpus) == [(CTC_MODULES - {"encoder"}, 2)] * 2
