@@ -1,5 +1,6 @@
-"""Peak memory of one call."""
+"""Peak memory of a stretch of work."""
 
+import contextlib
 import ctypes
 import gc
 import re
@@ -11,25 +12,38 @@ import torch
 from nemo_ext.offload import format_bytes
 
 
-def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int | None:
-    """How far `work` raises memory above where it stood, its result included; None where the system will not say.
+class PeakMemory:
+    """Watches memory from the moment that it is made.
 
     On the CPU this is resident memory, so it counts numba's and MKL's as well as torch's.
     """
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
-    try:
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse pages that already count
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _status_bytes("VmRSS")
-    except (AttributeError, OSError, TypeError):
-        return None
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._before: int | None = None
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            self._before = torch.cuda.memory_allocated(device)
+            return
+        with contextlib.suppress(AttributeError, OSError, TypeError):
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)  # or the work would reuse pages that already count
+            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+            self._before = _status_bytes("VmRSS")
+
+    def extra_bytes(self) -> int | None:
+        """How far memory has risen at most; None where the system will not say."""
+        if self._before is None:
+            return None
+        is_cuda = self._device.type == "cuda"
+        return (torch.cuda.max_memory_allocated(self._device) if is_cuda else _status_bytes("VmHWM")) - self._before
+
+
+def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int | None:
+    """How far `work` raises memory above where it stood, its result included."""
+    peak = PeakMemory(device)
     work()
-    return _status_bytes("VmHWM") - before
+    return peak.extra_bytes()
 
 
 def format_peak(size: int | None) -> str:
