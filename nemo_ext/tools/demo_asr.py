@@ -8,10 +8,13 @@ from nemo_ext.formats.files import check_output
 from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 
 
-def demonstrate(manifest: Path | None, count: int, epochs: int | None, output: Path | None) -> None:
+def demonstrate(manifest: Path | None, count: int, epochs: int | None, output: Path | None, plot: Path | None) -> None:
     from nemo_ext.formats.manifest import read_manifest, sample_of
     from nemo_ext.testing.synthetic_speech import write_corpus
+    from nemo_ext.tools.plots import check_picture_path
 
+    if plot:
+        check_picture_path(plot)
     if output:
         check_output(output, keeping=[manifest])
     with tempfile.TemporaryDirectory() as folder:
@@ -25,4 +28,4 @@ def demonstrate(manifest: Path | None, count: int, epochs: int | None, output: P
         import_nemo_quietly()
         from nemo_ext.tools.demo_training import train_and_transcribe
 
-        train_and_transcribe(utterances, Path(folder), epochs, output)
+        train_and_transcribe(utterances, Path(folder), epochs, output, plot)

@@ -12,15 +12,19 @@ from nemo_ext.formats.manifest import read_manifest, write_manifest
 from nemo_ext.measuring.counts import Counts, count
 
 
-def test_the_demo_trains_on_a_users_speech_in_any_script(nemo_ext, corpus, tmp_path):
+@pytest.mark.slow
+def test_the_demo_trains_both_ways_on_a_users_speech_in_any_script(nemo_ext, corpus, tmp_path):
     utterances = [dataclasses.replace(each, text="Да 二") for each in read_manifest(corpus)]
-    output = nemo_ext(
-        "demo", "--manifest", write_manifest(tmp_path / "m.json", utterances), "--epochs", 1, "-o", tmp_path / "m.nemo"
-    )
-    assert "WER on 3 held-out utterances" in output and re.search(r"Front end .*×", output)
+    files = ["-o", tmp_path / "m.nemo", "--plot", tmp_path / "losses.png"]
+    output = nemo_ext("demo", "--manifest", write_manifest(tmp_path / "m.json", utterances), "--epochs", 1, *files)
+    assert "WER on 3 held-out utterances" in output and re.search(r"A step was .*×", output)
+    losses = re.findall(r"Loss, steps [^|]*\| (\S+) +\| (\S+)", output)
+    assert len(losses) == 3 and all(float(ours) == pytest.approx(float(stock), rel=0.05) for stock, ours in losses)
+    assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
     assert set(ASRModel.restore_from(tmp_path / "m.nemo").decoder.vocabulary) == set("Да 二")
 
 
+@pytest.mark.slow
 def test_the_benchmark_prints_and_saves_the_same_ratios(nemo_ext, tmp_path):
     skipped = ["--skip", "compile", "first-call", "step"]
     output = nemo_ext("bench", "--rows", 1, "--rounds", 1, "--threads", 1, "--json", tmp_path / "b.json", *skipped)
