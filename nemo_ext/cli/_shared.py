@@ -1,6 +1,8 @@
 """Arguments that several commands take."""
 
 import argparse
+import os
+import re
 from pathlib import Path
 
 
@@ -8,6 +10,15 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def split_words(words: list[str]) -> tuple[list[str], list[str]]:
+    """The paths and the overrides among positional arguments. The name of a file that exists is a path."""
+
+    def is_override(word: str) -> bool:
+        return bool(re.match(r"(\+*|~)\w[\w.@/\[\]-]*=|~[\w.]+$", word)) and not os.path.exists(word)  # noqa: PTH110
+
+    return [word for word in words if not is_override(word)], [word for word in words if is_override(word)]
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:

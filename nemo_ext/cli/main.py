@@ -3,13 +3,19 @@
 import argparse
 import importlib
 import io
+import os
 import pkgutil
+import signal
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 from nemo_ext import cli
 from nemo_ext.errors import InputError
+from nemo_ext.formats.files import NO_ROOM
+from nemo_ext.plumbing.quiet_nemo import show_only_our_warnings
 
 
 def commands(package: ModuleType) -> dict[str, ModuleType]:
@@ -59,9 +65,48 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     try:
-        return args.run(args) or 0
-    except (InputError, OSError) as error:
-        print(f"nemo-ext: error: {error}", file=sys.stderr)
-        return 2
+        with _unwinding_on_signals(), warnings.catch_warnings():
+            show_only_our_warnings()
+            status = args.run(args) or 0
+            sys.stdout.flush()  # or a full disk would show only as Python exits
+        return status
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        _drop_unwritten_output()
+        return 128 + signal.SIGPIPE
+    except (InputError, OSError, MemoryError) as error:
+        _drop_unwritten_output()
+        print(f"nemo-ext: error: {_describe(error)}", file=sys.stderr)
+        return 2
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """A scheduler's SIGTERM, or a closed terminal, would otherwise end the process with its temporary files left."""
+    caught = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for each in caught:
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for each in caught:
+            signal.signal(each, signal.SIG_DFL)
+
+
+def _drop_unwritten_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory; use a smaller input, or free some."
+    if not isinstance(error, OSError) or not error.strerror:
+        return str(error)
+    if error.errno in NO_ROOM:
+        place = error.filename or "the output or a temporary file"
+        return f"cannot write {place}: {error.strerror}; free some space, or point TMPDIR elsewhere."
+    return f"{error.filename}: {error.strerror}; check that path." if error.filename else f"{error.strerror}."

@@ -8,11 +8,16 @@ import argparse
 import os
 from pathlib import Path
 
-from nemo_ext.cli._shared import add_recipe_arguments, positive
+from nemo_ext.cli._shared import add_recipe_arguments, positive, split_words
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("manifest", type=Path, metavar="MANIFEST", help="JSON lines or a JSON array, plain or gzipped")
+    parser.add_argument(
+        "manifest",
+        nargs="?",
+        metavar="MANIFEST",
+        help="manifests, tarred or not, lhotse cuts or Shar folders (default: the recipe's model.train_ds)",
+    )
     add_recipe_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, help="write the block to this YAML file instead of printing it")
     parser.add_argument("--workers", type=positive, default=os.cpu_count() or 1, help="threads (default: one a core)")
@@ -21,4 +26,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from nemo_ext.tools.stats import write_statistics
 
-    write_statistics(args.manifest, args.config, args.overrides, args.output, args.workers)
+    given, overrides = split_words([args.manifest, *args.overrides] if args.manifest else args.overrides)
+    write_statistics(given, args.config, overrides, args.output, args.workers)

@@ -8,11 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from nemo_ext.conversion.config import to_fast, to_stock
 from nemo_ext.errors import InputError
 from nemo_ext.formats import archives
+from nemo_ext.formats.config_files import to_yaml
 from nemo_ext.formats.files import atomic_output
 
 _WEIGHTS = "model_weights"
@@ -37,7 +36,7 @@ def convert(source: str | Path, destination: str | Path, to: str, **options: Any
             if archives.is_config(member):
                 config = archives.parse_config(archive, member, source)
                 converted = (to_fast if to == "fast" else to_stock)(config, **options)
-                text = OmegaConf.to_yaml(converted).encode()
+                text = to_yaml(converted).encode()
                 has_config, changed = True, changed or converted != config
                 header.size, header.pax_headers, content = len(text), {}, io.BytesIO(text)
             result.addfile(header, content)

@@ -4,13 +4,19 @@ import contextlib
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nemo_ext.errors import InputError
+
 
 def show_only_our_warnings() -> None:
+    shown = set()
+
     def show(message: Any, category: type, filename: str, *_: Any, **__: Any) -> None:
-        if Path(filename).is_relative_to(Path(__file__).parents[1]):
+        if Path(filename).is_relative_to(Path(__file__).parents[1]) and str(message) not in shown:
+            shown.add(str(message))
             print(f"nemo-ext: warning: {message}", file=sys.stderr)
 
     warnings.showwarning = show
@@ -28,3 +34,42 @@ def import_nemo_quietly() -> None:
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     show_only_our_warnings()
+
+
+@contextlib.contextmanager
+def explained(failure: str, fix: str) -> Iterator[None]:
+    """Around NeMo's work on a user's files: it has no error type for their mistakes, so any becomes one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        # Hydra and a loader's workers wrap the error that matters, and put it last.
+        cause: BaseException = error
+        while cause.__cause__ is not None and type(cause).__name__ == "InstantiationException":
+            cause = cause.__cause__
+        if isinstance(cause, InputError):
+            raise InputError(f"{failure}: {cause}") from error
+        lines = str(cause).strip().splitlines() or [""]
+        detail = lines[-1] if "Traceback" in str(cause) else f"{type(cause).__name__}: {' '.join(lines[:3])}"
+        raise InputError(f"{failure} ({' '.join(detail.split()):.400}); {fix}.") from error
+
+
+@contextlib.contextmanager
+def skips_reported() -> Iterator[None]:
+    """NeMo's tarred readers pass over a damaged file with only a log line, which a quiet NeMo would not print."""
+
+    def report(record: logging.LogRecord) -> bool:
+        if record.getMessage().startswith("Skipp"):
+            warnings.warn(record.getMessage(), stacklevel=1)
+        return record.levelno > logging.WARNING
+
+    logger = logging.getLogger("nemo_logger")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    logger.addFilter(report)
+    try:
+        yield
+    finally:
+        logger.removeFilter(report)
+        logger.setLevel(level)

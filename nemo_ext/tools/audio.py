@@ -13,14 +13,16 @@ from nemo_ext.errors import InputError
 from nemo_ext.formats.manifest import Utterance
 
 
-def load_audio(utterance: Utterance, sample_rate: int, channel_selector: Any = None) -> Tensor:
+def load_audio(utterance: Utterance, sample_rate: int, channel_selector: Any = None, *, trim: bool = False) -> Tensor:
     """Float32 `[samples]` at `sample_rate`. Channels are averaged unless `channel_selector` picks one."""
+    files = [str(path) for path in utterance.recordings]
     try:
         samples = AudioSegment.from_file(
-            str(utterance.audio),
+            files if utterance.other_channels else files[0],
             target_sr=sample_rate,
             offset=utterance.offset,
             duration=utterance.duration,
+            trim=trim,
             channel_selector="average" if channel_selector is None else channel_selector,
         ).samples
     except Exception as error:  # libsndfile, librosa and NeMo each raise their own
@@ -39,9 +41,24 @@ def with_readable_audio(utterances: Iterable[Utterance]) -> Iterator[Utterance]:
         yield utterance
 
 
+def valid_features(preprocessor: torch.nn.Module, audio: Tensor, name: str) -> Tensor:
+    """`[mels, frames]` without padding. `name` is the recording's, for the error if they are not finite."""
+    features, lengths = preprocessor(input_signal=audio[None], length=torch.tensor([len(audio)], device=audio.device))
+    valid: Tensor = features[0, :, : int(lengths)]
+    if not valid.isfinite().all():
+        peak = float(audio.abs().max())
+        fix = "check model.preprocessor" if peak <= 2**15 else f"its samples reach {peak:.1g}, so scale them to ±1"
+        raise InputError(f"{name} gives features that are not finite; {fix}.")
+    return valid
+
+
+def name_of(utterance: Utterance) -> str:
+    return f"{utterance.origin}{utterance.origin and ': '}{utterance.audio}"
+
+
 def _check_header(utterance: Utterance) -> None:
     try:
-        seconds = soundfile.info(bytes(utterance.audio)).duration
+        seconds = min(soundfile.info(bytes(path)).duration for path in utterance.recordings)
     except soundfile.SoundFileError as error:
         cause = getattr(error, "error_string", str(error)).rstrip(".")
         raise _unreadable(utterance, f"{cause}; use WAV, FLAC, OGG or MP3") from None

@@ -10,6 +10,7 @@ from nemo_ext.asr.preprocessor import FusedMelPreprocessor
 from nemo_ext.asr.spec_augment import FastSpecAugment
 from nemo_ext.errors import InputError
 from nemo_ext.formats.recipes import section
+from nemo_ext.plumbing.quiet_nemo import explained
 from nemo_ext.replacements import BY_FEATURE, Replacement, replacement_for
 
 
@@ -33,9 +34,16 @@ def module_of(replacement: Replacement, recipe: DictConfig, origin: str | Path, 
         return None
     if replacement_for(target := str(options.pop("_target_", replacement.target))) is not replacement:
         raise InputError(f"{origin}: {key} is {target}, but this needs {cls.__name__} or the stock class it replaces.")
+    for hydras_own in ("_recursive_", "_convert_", "_partial_"):
+        options.pop(hydras_own, None)
     if unknown := options.keys() - inspect.signature(cls.__init__).parameters.keys():
         raise InputError(f"{origin}: {key} has no option {', '.join(sorted(map(str, unknown)))}; check the spelling.")
-    try:
-        return cls(**options | changes)
-    except ValueError as error:
-        raise InputError(f"{origin}: {key}: {error}") from None
+    if options.get("backend") == "triton":
+        raise InputError(
+            f"{origin}: {key}.backend=triton needs a GPU, and this command runs on the CPU; add {key}.backend=auto."
+        )
+    with explained(f"{origin}: cannot build {key}", "check its options"):
+        try:
+            return cls(**options | changes)
+        except ValueError as error:
+            raise InputError(f"{origin}: {key}: {error}") from None

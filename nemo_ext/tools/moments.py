@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from nemo_ext.asr.preprocessor import FusedMelPreprocessor
-from nemo_ext.formats.manifest import Utterance
 from nemo_ext.ops.normalize.options import EPSILON
-from nemo_ext.tools.audio import load_audio
+from nemo_ext.tools.audio import valid_features
+from nemo_ext.tools.clips import Clip
 
 _CHUNK_FRAMES = 10_000
 
@@ -42,26 +41,22 @@ class Moments:
         return np.maximum(np.sqrt(self.squares / (self.frames - 1)), EPSILON)
 
 
-def moments_of_each(
-    utterances: Iterable[Utterance], preprocessor: FusedMelPreprocessor, *, workers: int, channel_selector: Any = None
-) -> Iterator[Moments]:
+def moments_of_each(clips: Iterable[Clip], preprocessor: FusedMelPreprocessor, *, workers: int) -> Iterator[Moments]:
     """In order, so that the sum does not depend on `workers`, and with two utterances a worker in flight at most.
 
     Threads are enough: decoding, resampling and the kernel all release the GIL.
     """
-    measure = functools.partial(_measure, preprocessor, channel_selector)
+    measure = functools.partial(_measure, preprocessor)
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[Moments]] = deque()
-        for utterance in utterances:
-            pending.append(pool.submit(measure, utterance))
+        for clip in clips:
+            pending.append(pool.submit(measure, clip))
             if len(pending) >= 2 * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
-def _measure(preprocessor: FusedMelPreprocessor, channel_selector: Any, utterance: Utterance) -> Moments:
-    audio = load_audio(utterance, preprocessor.featurizer.sample_rate, channel_selector)
-    features, lengths = preprocessor(input_signal=audio[None], length=torch.tensor([len(audio)]))
-    valid = features[0, :, : int(lengths)].numpy()
+def _measure(preprocessor: FusedMelPreprocessor, clip: Clip) -> Moments:
+    valid = valid_features(preprocessor, clip.load(), clip.name).numpy()
     starts = range(0, valid.shape[1], _CHUNK_FRAMES)
     return sum((Moments.of(valid[:, start : start + _CHUNK_FRAMES]) for start in starts), Moments())

@@ -1,6 +1,6 @@
 """The pictures that `preview` and `profile` draw."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +12,10 @@ from nemo_ext.formats.files import atomic_output, check_output
 _FORMATS = (".png", ".svg", ".pdf")
 
 
-def check_picture_path(path: Path) -> None:
+def check_picture_path(path: Path, keeping: Iterable[Path] = ()) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"cannot draw into {path}; end its name with one of {', '.join(_FORMATS)}.")
-    check_output(path)
+    check_output(path, keeping)
 
 
 def plot_features(

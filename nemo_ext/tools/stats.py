@@ -1,44 +1,51 @@
 """Dataset-wide feature statistics, as a `normalize` block."""
 
+import itertools
 import sys
 from pathlib import Path
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import atomic_output, check_output
-from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
+from nemo_ext.plumbing.quiet_nemo import explained, import_nemo_quietly
 
 
-def write_statistics(manifest: Path, config: Path, overrides: list[str], output: Path | None, workers: int) -> None:
+def write_statistics(given: list[str], config: Path, overrides: list[str], output: Path | None, workers: int) -> None:
+    """Of every utterance in the `given` sets, or without any, of those that the recipe trains on."""
     import yaml
-    from omegaconf import OmegaConf
     from tqdm import tqdm
 
-    from nemo_ext.formats.manifest import read_manifest
-    from nemo_ext.formats.recipes import load_recipe
+    from nemo_ext.formats.datasets import speech_of
+    from nemo_ext.formats.recipes import load_recipe, section
 
+    inputs: list[Path] = []
+    recipe = load_recipe(config, overrides, files_read=inputs)
+    section(recipe, "model.preprocessor", config)  # a mistake there shows before the wait for NeMo
+    speech = speech_of(recipe, config, given)
     if output:
-        check_output(output, keeping=[manifest, config])
-    recipe = load_recipe(config, overrides)
+        check_output(output, keeping=itertools.chain(inputs, speech.files()))
     # A first pass finds a bad last line before hours of work, and gives the progress bar its total.
-    count = sum(1 for _ in read_manifest(manifest))
+    total = sum(1 for _ in speech.utterances()) or None
 
     import_nemo_quietly()
     import torch
 
+    from nemo_ext.tools.clips import clips_of
     from nemo_ext.tools.from_recipe import preprocessor_of
     from nemo_ext.tools.moments import Moments, moments_of_each
 
     preprocessor = preprocessor_of(recipe, config, normalize=None, pad_to=0)
-    channel = OmegaConf.select(recipe, "model.train_ds.channel_selector")
-    threads = torch.get_num_threads()
+    clips = clips_of(speech, preprocessor.featurizer.sample_rate, filtered=not given, sparing=output)
+    threads, count, moments = torch.get_num_threads(), 0, Moments()
     torch.set_num_threads(1)  # the workers already fill the cores
     try:
-        each = moments_of_each(read_manifest(manifest), preprocessor, workers=workers, channel_selector=channel)
-        moments = sum(tqdm(each, total=count, unit="utterance", file=sys.stderr, leave=False), Moments())
+        with explained(f"cannot compute the features of {speech.name}", f"check it, and the options in {config}"):
+            parts = moments_of_each(clips, preprocessor, workers=workers)
+            for part in tqdm(parts, total=total, unit="utterance", file=sys.stderr, leave=False, disable=None):
+                count, moments = count + 1, moments + part
     finally:
         torch.set_num_threads(threads)
     if moments.frames < 2:
-        raise InputError(f"{manifest} holds less than two frames of audio; a deviation needs more.")
+        raise InputError(f"{speech.name} gives less than two frames of audio; a deviation needs more.")
 
     values = {"fixed_mean": moments.mean, "fixed_std": moments.deviation}
     block = {key: [float(f"{value:.9g}") for value in column] for key, column in values.items()}

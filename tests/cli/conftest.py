@@ -12,7 +12,7 @@ from nemo_ext.cli.main import main
 def nemo_ext(capsys):
     """Run a command in this process and return its output, undoing what it sets for a process of its own."""
 
-    def run(*args, status=0):
+    def run(*args, status=0, stream=None):
         loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
         levels, verbosity, threads = (
             [each.level for each in loggers],
@@ -30,6 +30,6 @@ def nemo_ext(capsys):
             torch.set_num_threads(threads)
         output = capsys.readouterr()
         assert actual == status, output.err
-        return output.out if status != 2 else output.err
+        return getattr(output, stream or ("err" if status == 2 else "out"))
 
     return run

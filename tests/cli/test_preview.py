@@ -13,6 +13,7 @@ def audio(corpus, tmp_path):
     return shutil.copy(next(read_manifest(corpus)).audio, tmp_path / r"$\nonsense{$.wav")
 
 
+@pytest.mark.slow
 def test_the_seed_changes_the_lower_panel_only(nemo_ext, audio, tmp_path):
     pictures = []
     for seed in (0, 1):
@@ -33,6 +34,10 @@ def test_a_recipe_without_augmentation_gets_one_panel(nemo_ext, audio, tmp_path)
         (["--offset", "99"], "before offset 99"),
         (["--duration", "0.001"], "shorter than one frame"),
         (["-o", "p.txt"], ".png"),
+        (["--seed", "-1"], "--seed is -1"),
+        (["--offset", "inf"], "--offset"),
+        (["+model.preprocessor.backend=triton"], "model.preprocessor.backend=auto"),
+        (["+model.spec_augment.backend=triton"], "model.spec_augment.backend=auto"),
     ],
 )
 def test_bad_options_leave_no_picture(nemo_ext, audio, tmp_path, monkeypatch, options, cause):

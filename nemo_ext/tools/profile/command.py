@@ -61,7 +61,7 @@ def profile_recipe(
 
 def _manifests(train_ds: dict[str, Any] | None, origin: Path) -> list[str]:
     """Empty where the loader reads its audio from elsewhere, such as tar files."""
-    from nemo_ext.formats.recipes import OWN_DATA_SOURCES
+    from nemo_ext.tools.profile.job import OWN_DATA_SOURCES
 
     if train_ds and any(train_ds.get(key) for key in OWN_DATA_SOURCES) and origin.suffix != ".nemo":
         return []

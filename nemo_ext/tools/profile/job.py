@@ -13,12 +13,13 @@ from nemo_ext.conversion.config import to_stock
 from nemo_ext.errors import InputError
 from nemo_ext.formats.archives import read_config
 from nemo_ext.formats.manifest import Utterance, write_manifest
-from nemo_ext.formats.recipes import OWN_DATA_SOURCES, section
+from nemo_ext.formats.recipes import section
 from nemo_ext.ops.normalize.options import FIXED
 from nemo_ext.replacements import REPLACEMENTS
 from nemo_ext.tools.audio import with_readable_audio
 from nemo_ext.tools.from_recipe import module_of, preprocessor_of
 
+OWN_DATA_SOURCES = ("is_tarred", "tarred_audio_filepaths", "shar_path", "cuts_path", "input_cfg")
 _TRAINER_KEYS = ("accelerator", "precision", "gradient_clip_val", "benchmark", "deterministic")
 _UTTERANCES_A_DYNAMIC_BATCH = 64
 

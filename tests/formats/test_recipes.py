@@ -1,0 +1,134 @@
+import gzip
+import io
+import tarfile
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from nemo.utils.model_utils import maybe_update_config_version
+from omegaconf import OmegaConf
+
+from nemo_ext.errors import InputError
+from nemo_ext.formats.config_files import parse_yaml, to_yaml
+from nemo_ext.formats.files import recipe_path
+from nemo_ext.formats.overrides import as_override
+from nemo_ext.formats.recipes import load_recipe, section
+
+SEEDED = settings(derandomize=True, max_examples=40, deadline=None, database=None)
+TEXT = st.text("ab1e.\\'\" \t\n,:=[]{}#~ж😀\x85\u2028", max_size=6) | st.sampled_from(
+    ["y", "no", "null", "1e-5", "inf"]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.text("a:, =\\", max_size=3).map("k{}z".format), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+def model_of(tmp_path, content, *overrides, name="c.yaml"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return section(load_recipe(tmp_path / name, overrides), "model", name)
+
+
+def archive_of(*members):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        for name, text in members:
+            header = tarfile.TarInfo(name)
+            header.size = len(text)
+            archive.addfile(header, io.BytesIO(text.encode()))
+    return packed.getvalue()
+
+
+@SEEDED
+@given(VALUES)
+def test_yaml_is_read_and_written_as_omegaconf_does(value):
+    config = {"key": value}
+    assert repr(OmegaConf.to_container(OmegaConf.create(to_yaml(config)))) == repr(config)
+    theirs = OmegaConf.to_yaml(config)
+    assert repr(parse_yaml(theirs.encode(), "")) == repr(OmegaConf.to_container(OmegaConf.create(theirs)))
+
+
+@SEEDED
+@given(VALUES)
+@example([r"encoder\.layers\.\d+", "a\tb", r"\${name}", "${name}", float("inf"), {"a:b,c": "ends\\"}])
+def test_hydra_reads_an_override_back_as_the_same_value(value):
+    recipe = load_recipe(recipe_path("tts/tiny.yaml"), [f"++k={as_override([value])}"])
+    assert repr(OmegaConf.to_container(recipe.k)) == repr([value])
+
+
+@pytest.mark.parametrize("key", ["ж", "a#b", "1", "true", "it's"])
+def test_a_key_that_hydra_cannot_spell_is_not_spelt_wrongly(key):
+    assert as_override({key: 1}) is None
+
+
+def nested(step, first="a0: &a0 [x]\n"):
+    return first + "".join(f"a{n}: &a{n} {step(n - 1)}\n" for n in range(1, 10))
+
+
+ALIASES = nested(lambda n: "[" + f"*a{n}, " * 9 + "]")
+USE = "model: {preprocessor: '${a9}'}"
+ENDLESS = {
+    "aliases": (ALIASES + "model: {}", "more than 150,000 values"),
+    "merges": (nested(lambda n: "{<<: [" + f"*a{n}, " * 9 + "]}", "a0: &a0 {k: v}\n") + "model: {}", "150,000 values"),
+    "an alias in itself": ("model: &a [*a]", "inside itself"),
+    "interpolated lists": (nested(lambda n: "[" + f"'${{a{n}}}', " * 9 + "]") + USE, "expands without end"),
+    "interpolated text": (nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n") + USE, "expands without end"),
+    "a section in itself": ("model: {a: {b: '${model}'}}", "itself|parent"),
+    "12 MB": ("model: {labels: [" + "a, " * 4_000_000 + "]}", "larger than 4 MiB"),
+    "12 MB gzipped": (gzip.compress(b" " * 12_000_000), "larger than 4 MiB"),
+    "depth": ("model: " + "[" * 1_000_000, "nested more than|nesting depth"),
+    "aliases in a default": ("defaults: [aliases]\nmodel: {}", "aliases.yaml holds more than"),
+    "a default that lists itself": ("defaults: [c]\nmodel: {}", "leads back to itself"),
+    "aliases in an archive": (archive_of(("model_config.yaml", ALIASES)), "more than 150,000 values"),
+    "a cut gzip": (gzip.compress(b"model: {a: 1}")[:-6], "c.yaml is damaged or cut short"),
+    "a control character": ("model:\n  a: \x01", "line 2: YAML allows no control"),
+    "latin-1": ("model:\n  a: café au lait".encode("latin-1"), "line 2: not UTF-8"),
+}
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("kind", ENDLESS)
+def test_an_endless_or_damaged_config_is_refused_with_its_cause(tmp_path, kind):
+    (tmp_path / "aliases.yaml").write_text(ALIASES)
+    content, cause = ENDLESS[kind]
+    with pytest.raises(InputError, match=cause):
+        model_of(tmp_path, content)
+
+
+def test_old_sections_mean_what_nemo_makes_of_them(tmp_path):
+    old = "preprocessor: {cls: a.B, params: {features: 64, inner: {cls: c.D, params: {}}}}\nitems: [1]"
+    expected = OmegaConf.to_container(maybe_update_config_version(OmegaConf.create(old)))
+    assert model_of(tmp_path, archive_of(("./model_config.yaml", old)), name="old.nemo") == expected
+
+
+def test_an_archive_of_any_name_gives_the_config_that_nemo_would_unpack(tmp_path):
+    members = [("model_config.yaml", "a: 1"), ("./model_config.yaml", "a: 2"), ("inner/model_config.yaml", "a: 3")]
+    assert model_of(tmp_path, gzip.compress(archive_of(*members)), name="model.bin") == {"a": 2}
+
+
+@pytest.mark.parametrize("override", ["rate=8000", "model.rate=8000", "++rate=8000"])
+def test_an_override_of_a_bare_config_reaches_its_interpolations(tmp_path, override):
+    model = model_of(tmp_path, "rate: 16000\npreprocessor: {sample_rate: '${rate}'}", override)
+    assert model["preprocessor"] == {"sample_rate": 8000}
+
+
+def test_a_bare_config_keeps_what_its_defaults_bring(tmp_path):
+    (tmp_path / "base.yaml").write_text("preprocessor: {features: 80, dither: 0}")
+    model = model_of(tmp_path, "defaults: [base, _self_]\npreprocessor: {features: 7}")
+    assert model == {"preprocessor": {"features": 7, "dither": 0}}
+
+
+def test_the_resolvers_and_groups_of_a_training_script_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "size").mkdir()
+    (tmp_path / "size/big.yaml").write_text("width: 3")
+    recipe = "model: {a: '${multiply:${size.width},2}', b: '${sum:1,2}', c: '${hydra:runtime.cwd}/m.json'}"
+    assert model_of(tmp_path, recipe, "+size=big") == {"a": 6, "b": 3, "c": f"{tmp_path}/m.json"}
+
+
+def test_an_override_of_a_misspelt_key_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"Could not override 'model\.rat'"):
+        model_of(tmp_path, "model: {rate: 1}", "model.rat=2")
