@@ -21,6 +21,7 @@ _SOURCE_KEYS = (
     *("manifest_filepath", "is_tarred", "tarred_audio_filepaths", "shard_manifests", "hf_data_cfg"),
     *("is_concat", "is_code_switched", "bucketing_batch_size", "bucketing_weights", "max_open_streams"),
 )
+_NUMBERS = {"min_duration": float, "max_duration": float, "batch_size": int, "num_workers": int}
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,22 @@ def loading_options(recipe: DictConfig, origin: str | Path) -> dict[str, Any]:
     return _train_ds(recipe, origin, without=_SOURCE_KEYS)
 
 
+def absent_files(paths: Any) -> list[str]:
+    """The names in nested lists that lead to no local file. Of a pattern, only the first file is looked for."""
+    return [name for name in _strings(paths) if _is_remote(name) or not next(expand_paths(name), Path()).exists()]
+
+
 def _train_ds(recipe: DictConfig, origin: str | Path, without: Sequence[str]) -> dict[str, Any]:
     """Without what is unset, which NeMo minds only once it reads it."""
     options = section(recipe, "model.train_ds", origin, allow_unset=True, without=without) or {}
-    return {key: value for key, value in options.items() if value != "???"}
+    options = {key: value for key, value in options.items() if value != "???"}
+    for key, kind in _NUMBERS.items():
+        try:
+            if options.get(key) is not None:
+                options[key] = kind(options[key])  # lhotse's loader takes them in quotes
+        except (TypeError, ValueError, OverflowError):
+            raise InputError(f"{origin}: model.train_ds.{key} is {options[key]!r:.40}; give a number.") from None
+    return options
 
 
 def _of_section(train_ds: dict[str, Any], origin: str | Path) -> Speech:
@@ -119,12 +132,13 @@ def _kind(name: str) -> str:
 
 
 def _tarred_source(manifests: list[str], recipe: DictConfig, origin: str | Path) -> dict[str, Any]:
-    """The tar files are the recipe's, or else those where NeMo's converter puts them."""
-    others = [key for key in _SOURCE_KEYS if key != "tarred_audio_filepaths"]
-    tars = _train_ds(recipe, origin, without=others).get("tarred_audio_filepaths")
+    """The tar files are those where NeMo's converter puts them, or else the recipe's."""
     beside = [_tars_beside(each) for each in manifests]
-    if all(beside) and not (tars and len(manifests) == 1 and _first_exists(tars)):
-        tars = beside[0] if len(beside) == 1 else [[each] for each in beside]
+    if all(beside):
+        tars: Any = beside[0] if len(beside) == 1 else [[each] for each in beside]
+    else:
+        others = [key for key in _SOURCE_KEYS if key != "tarred_audio_filepaths"]
+        tars = _train_ds(recipe, origin, without=others).get("tarred_audio_filepaths")
     if not tars:
         raise InputError(
             f"{manifests[0]} is of a tarred set; name its tar files with ++model.train_ds.tarred_audio_filepaths=..."
@@ -155,11 +169,6 @@ def _tars_beside(manifest: str) -> str | None:
     folder = folder.parent if folder.name == "sharded_manifests" else folder
     count = len(list(folder.glob("audio_*.tar")))
     return str(folder / f"audio_{{0..{count - 1}}}.tar") if count else None
-
-
-def _first_exists(paths: Any) -> bool:
-    first = next(_strings(paths), "")
-    return _is_remote(first) or next(expand_paths(first), Path(first)).is_file()
 
 
 def _is_remote(name: str) -> bool:

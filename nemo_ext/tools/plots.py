@@ -43,19 +43,34 @@ def plot_features(
     _save(figure, title, path)
 
 
-def plot_step_times(path: Path, phases: Mapping[str, Mapping[str, float]], notes: Sequence[str], title: str) -> None:
-    """A stacked bar of milliseconds for each run, with its note at the end."""
-    figure = Figure(figsize=(10, 1.9 + 0.55 * len(phases)), layout="constrained")
-    axis, ends = figure.subplots(), np.zeros(len(phases))
+def plot_step_times(
+    path: Path,
+    phases: Mapping[str, Mapping[str, float]],
+    notes: Sequence[str],
+    title: str,
+    *,
+    memory: tuple[str, Sequence[float]] | None = None,
+    remark: str = "",
+) -> None:
+    """A stacked bar of milliseconds for each run, with its note at the end. `memory` is a label and a size for each."""
+    figure = Figure(figsize=(11, 2.2 + 0.5 * len(phases)), layout="constrained")
+    widths = [3, 1] if memory else [1]
+    axes = figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)[0]
+    ends = np.zeros(len(phases))
     for phase in next(iter(phases.values())):
-        widths = np.array([times[phase] for times in phases.values()])
-        bars = axis.barh(list(phases), widths, left=ends, height=0.6, label=phase)
-        ends += widths
-    axis.bar_label(bars, list(notes), padding=6)
-    axis.set(xlabel="Milliseconds for each second of audio trained on", xlim=(0, 1.25 * ends.max()))
-    axis.invert_yaxis()
-    axis.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=7, frameon=False)
+        times = np.array([each[phase] for each in phases.values()])
+        bars = axes[0].barh(list(phases), times, left=ends, height=0.6, label=phase)
+        ends += times
+    axes[0].bar_label(bars, list(notes), padding=6)
+    axes[0].set(xlabel=f"Milliseconds a step\n{remark}".strip(), xlim=(0, 1.3 * ends.max()))
+    axes[0].invert_yaxis()
+    if memory:
+        label, sizes = memory
+        axes[1].bar_label(axes[1].barh(list(phases), sizes, height=0.6, color="slategray"), fmt="{:,.0f}", padding=4)
+        axes[1].set(xlabel=label, xlim=(0, 1.3 * max(*sizes, 1)))
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=9, frameon=False, columnspacing=1.2, handlelength=1)
     _save(figure, title, path)
 
 

@@ -1,111 +1,100 @@
-"""Turning a user's recipe or `.nemo` file into a stock model with a short epoch of their own data."""
+"""A stock model, and a short epoch of the user's own speech for it."""
 
-import math
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo.collections.asr import models
 from nemo.core.classes import ModelPT
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from nemo_ext.conversion.config import to_stock
 from nemo_ext.errors import InputError
-from nemo_ext.formats.archives import read_config
+from nemo_ext.formats.archives import is_archive
+from nemo_ext.formats.datasets import Speech, absent_files
 from nemo_ext.formats.manifest import Utterance, write_manifest
 from nemo_ext.formats.recipes import section
-from nemo_ext.ops.normalize.options import FIXED
-from nemo_ext.replacements import REPLACEMENTS
 from nemo_ext.tools.audio import with_readable_audio
-from nemo_ext.tools.from_recipe import module_of, preprocessor_of
+from nemo_ext.tools.clips import passes_duration_filter
+from nemo_ext.tools.profile.stock_model import stock_model
 
-OWN_DATA_SOURCES = ("is_tarred", "tarred_audio_filepaths", "shar_path", "cuts_path", "input_cfg")
-_TRAINER_KEYS = ("accelerator", "precision", "gradient_clip_val", "benchmark", "deterministic")
-_UTTERANCES_A_DYNAMIC_BATCH = 64
+DEFAULT_BATCH_SIZE = 8
+
+_LHOTSE_SAMPLE = 5_000  # its buckets fill badly from a single short epoch
+_LHOTSE_BATCHING = ("batch_duration", "bucket_batch_size", "batch_tokens")
+# Options of a dataset section that name files of their own, beside the speech.
+_AUGMENTATION_FILES = {"noise_path": "noise_path", "rir_path": "rir_enabled", "extra_fields": "extra_fields"}
+_PERTURBATION_FILES = ("manifest_path", "rir_manifest_path", "noise_manifest_paths", "bg_noise_manifest_paths")
 
 
 @dataclass
 class Job:
-    """`modules` holds the `stock` and the `fast` value of each swapped attribute, so one model serves every run."""
+    """`sample` is the speech in `train_ds` where that came from plain manifests, and else empty."""
 
+    origin: Path
     model: ModelPT
-    modules: dict[str, dict[str, Any]]
-    train_ds: DictConfig
-    trainer: dict[str, Any]
     loads_its_model: bool
-    has_plain_manifest: bool
+    sample_rate: int
+    speech: Speech
+    sample: list[Utterance]
+    train_ds: dict[str, Any]
+    trainer: dict[str, Any]
+    notes: list[str]
 
 
-def prepare_job(recipe: DictConfig, origin: Path, utterances: list[Utterance] | None, steps: int, folder: Path) -> Job:
-    """`utterances` replaces the recipe's training data; with None, its tarred or lhotse source is read as it is."""
-    train_ds = section(recipe, "model.train_ds", origin) or {}
-    trainer = {key: value for key, value in (section(recipe, "trainer", origin) or {}).items() if key in _TRAINER_KEYS}
-    for key in ("validation_ds", "test_ds"):
-        if key in recipe.model:  # unused here, and often left unset
-            recipe.model[key] = None
-    config = section(recipe, "model", origin) or {}
-    # A schedule would need the real run's length, and costs no time.
-    optim = {key: value for key, value in (config.get("optim") or {}).items() if key != "sched"}
+def prepare_job(
+    recipe: DictConfig, origin: Path, speech: Speech, utterances: list[Utterance], steps: int, folder: Path
+) -> Job:
+    """`utterances` are those of `speech` in a random order; with none, its loader reads it as it is."""
+    trainer = section(recipe, "trainer", origin, allow_unset=True, without=["callbacks"]) or {}
+    trainer = {key: value for key, value in trainer.items() if value != "???"}
+    model, loads_its_model, notes = stock_model(recipe, origin, folder)
+    sample_rate = model.preprocessor._sample_rate
 
-    base = origin if origin.suffix == ".nemo" else None if "encoder" in config else _fine_tuned_file(recipe)
-    if base not in (None, origin):
-        config = read_config(base)
-    modules_recipe = OmegaConf.create({"model": config})
-    swapped = [each for each in REPLACEMENTS if each.by_default]
-    fast = {each.attribute: module_of(each, modules_recipe, origin) for each in swapped}
-    preprocessor = fast["preprocessor"] = preprocessor_of(modules_recipe, origin)
-    config = {key: value for key, value in to_stock(config, strict=False).items() if not key.endswith("_ds")}
-    if preprocessor.featurizer.normalize_kind == FIXED:
-        config["preprocessor"]["normalize"] = None  # stock crashes on fixed statistics in a batch
-    config["optim"] = optim or {"name": "adamw", "lr": 1e-4}
-    if base:
-        model = models.ASRModel.restore_from(str(base), OmegaConf.create(config), map_location="cpu")
-    else:
-        model = _build(config, origin)
-    preprocessor.load_state_dict(model.preprocessor.state_dict())
-    modules = {name: {"stock": getattr(model, name), "fast": module} for name, module in fast.items() if module}
-
-    defaults = {"sample_rate": preprocessor.featurizer.sample_rate, "batch_size": 8, "shuffle": True}
-    train_ds = train_ds if "batch_duration" in train_ds else defaults | train_ds
-    if utterances is not None:
-        train_ds = _on_a_sample(train_ds, utterances, steps, folder)
-    has_plain_manifest = utterances is not None and not train_ds.get("use_lhotse")
-    return Job(model, modules, OmegaConf.create(train_ds), trainer, base is not None, has_plain_manifest)
+    train_ds = {"sample_rate": sample_rate, "shuffle": True} | speech.train_ds
+    if "prompt_format" in model.cfg:
+        train_ds["use_lhotse"] = True
+    if not any(train_ds.get(key) for key in ("batch_size", *(_LHOTSE_BATCHING if speech.uses_lhotse else ()))):
+        train_ds["batch_size"] = DEFAULT_BATCH_SIZE
+    if is_archive(origin):
+        notes += _drop_absent_augmentation(train_ds)
+    sample = _sample(train_ds, utterances, steps) if utterances else []
+    if sample:
+        if train_ds.get("channel_selector") is None and not train_ds.get("use_lhotse"):
+            train_ds["channel_selector"] = "average"
+        # A tokenizer for several languages needs the spans.
+        entries = [dataclasses.replace(each, extra=each.extra | {"text": each.spans or each.text}) for each in sample]
+        train_ds["manifest_filepath"] = str(write_manifest(folder / "train.json", entries))
+        train_ds |= dict.fromkeys(("is_concat", "is_code_switched", "is_tarred"), False)
+    return Job(origin, model, loads_its_model, sample_rate, speech, sample, train_ds, trainer, notes)
 
 
-def _on_a_sample(train_ds: dict[str, Any], utterances: list[Utterance], steps: int, folder: Path) -> dict[str, Any]:
-    """An epoch of `steps` batches, so that every run trains on the same audio however it batches it."""
-    shortest, longest = train_ds.get("min_duration") or 0, train_ds.get("max_duration") or math.inf
-    count = steps * (train_ds.get("batch_size") or _UTTERANCES_A_DYNAMIC_BATCH)
-    chosen = [utterance for utterance in utterances if shortest <= utterance.duration <= longest][:count]
+def _sample(train_ds: dict[str, Any], utterances: list[Utterance], steps: int) -> list[Utterance]:
+    """For NeMo's own loader, an epoch of `steps` batches, so that bucketing trains on the same audio too."""
+    count = steps * (train_ds.get("batch_size") or DEFAULT_BATCH_SIZE)
+    count = max(count, _LHOTSE_SAMPLE) if train_ds.get("use_lhotse") else count
+    chosen = [each for each in utterances if passes_duration_filter(each, train_ds)][:count]
     if not chosen:
         raise InputError("min_duration and max_duration of model.train_ds leave no utterance; widen them.")
-    train_ds = {key: value for key, value in train_ds.items() if key not in (*OWN_DATA_SOURCES, "is_concat")}
-    if train_ds.get("channel_selector") is None and not train_ds.get("use_lhotse"):
-        train_ds["channel_selector"] = "average"
-    return train_ds | {"manifest_filepath": str(write_manifest(folder / "train.json", with_readable_audio(chosen)))}
+    return list(with_readable_audio(chosen))
 
 
-def _fine_tuned_file(recipe: DictConfig) -> Any:
-    """A fine-tuning recipe describes the data and the optimizer, and names a model for the rest."""
-    if name := recipe.get("init_from_pretrained_model"):
-        return models.ASRModel.from_pretrained(name, return_model_file=True)
-    return recipe.get("init_from_nemo_model")
+def _drop_absent_augmentation(train_ds: dict[str, Any]) -> list[str]:
+    """A saved model remembers the noise files of the machine that trained it."""
+    absent = {}
+    for key, switch in _AUGMENTATION_FILES.items():
+        if train_ds.get(switch) and (files := absent_files(_paths_of(train_ds.get(key)))):
+            absent[key] = files[0]
+            train_ds.pop(key)
+            train_ds.pop(switch, None)
+    if isinstance(augmentor := train_ds.get("augmentor"), dict):
+        for name, options in list(augmentor.items()):
+            if files := absent_files([(options or {}).get(key) for key in _PERTURBATION_FILES]):
+                absent[f"augmentor.{name}"] = files[0]
+                del augmentor[name]
+    return [f"This ran without model.train_ds.{key}, whose file {file} is not here." for key, file in absent.items()]
 
 
-def _build(config: dict[str, Any], origin: Path) -> ModelPT:
-    """NeMo's recipes leave the class to their script, but their sections tell which it is."""
-    if "target" in config:
-        return models.ASRModel.from_config_dict(OmegaConf.create(config))
-    subwords = "tokenizer" in config
-    if "prompt_format" in config:
-        name = "EncDecMultiTaskModel"
-    elif "joint" in config:
-        name = f"EncDec{'HybridRNNTCTC' if 'aux_ctc' in config else 'RNNT'}{'BPE' * subwords}Model"
-    elif str((config.get("decoder") or {}).get("_target_")).endswith(".ConvASRDecoder"):
-        name = "EncDecCTCModel" + "BPE" * subwords
-    else:
-        raise InputError(
-            f"{origin}: cannot tell the model's class; add +model.target=nemo.collections.asr.models.<Class>."
-        )
-    return getattr(models, name)(OmegaConf.create(config))
+def _paths_of(option: Any) -> Any:
+    if isinstance(option, list):
+        return [_paths_of(each) for each in option]
+    return [value for key, value in option.items() if "path" in key] if isinstance(option, dict) else option

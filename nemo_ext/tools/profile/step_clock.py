@@ -1,86 +1,131 @@
-"""Splitting real Lightning training steps into phases."""
+"""Splitting the time of real steps among the parts of a model."""
 
-import time
-from collections.abc import Callable
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.nn import Module
 
-PHASES = ("data wait", "front end", "augmentation", "forward", "backward", "optimizer")
+from nemo_ext.data.nested import map_tensors
+from nemo_ext.plumbing.attributes import overridden
+
+DATA_WAIT, FRONT_END, AUGMENTATION, ENCODER = "data wait", "front end", "augmentation", "encoder"
+DECODER, LOSS, WER, OPTIMIZER, OTHER = "decoder and joint", "loss", "WER decoding", "optimizer", "other"
+DECODING = "decoding"
+TRAINING_PHASES = (DATA_WAIT, FRONT_END, AUGMENTATION, ENCODER, DECODER, LOSS, WER, OPTIMIZER, OTHER)
+INFERENCE_PHASES = (FRONT_END, ENCODER, DECODING, OTHER)
+
+# The phase of each module that a model may have, by its attribute.
+PHASE_OF = {
+    "preprocessor": FRONT_END,
+    "spec_augmentation": AUGMENTATION,
+    **dict.fromkeys(("encoder", "transf_encoder"), ENCODER),
+    **dict.fromkeys(("decoder", "joint", "ctc_decoder", "transf_decoder", "log_softmax"), DECODER),
+    **dict.fromkeys(("loss", "ctc_loss"), LOSS),
+}
+_SCORERS = (("wer", "update"), ("ctc_wer", "update"), ("metric", "eval"))
 
 
 @dataclass
 class TimedSteps:
     """One run of steps. Samples are counted where they enter the preprocessor, whatever the batch's type."""
 
-    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     steps: int = 0
     real_samples: int = 0
     padded_samples: int = 0
 
-    @property
-    def cost(self) -> float:
-        """Seconds a real sample, which compares runs whose batches differ."""
-        return sum(self.seconds.values()) / self.real_samples
 
+class StepClock:
+    """Charges every moment to the phase then running. On a GPU it waits for the stream at each change of phase."""
 
-class StepClock(Callback):
-    """Charges every moment to the phase then running. On a GPU it waits for the stream at each change of phase.
-
-    The wait for the first batch is left out: it is the workers starting, which an epoch pays once.
-    """
-
-    def __init__(self) -> None:
-        self.result, self.first_audio = TimedSteps(), dict[str, Tensor]()
+    def __init__(self, device: torch.device) -> None:
+        self.result = TimedSteps()
+        self._device = device
         self._phase: str | None = None
         self._since = 0.0
-        self._device = torch.device("cpu")
-        self._hooks: list[Any] = []
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._device = pl_module.device
-        for name, phase in (("preprocessor", "front end"), ("spec_augmentation", "augmentation")):
-            if isinstance(module := getattr(pl_module, name, None), torch.nn.Module):
-                if name == "preprocessor":
-                    self._hooks.append(module.register_forward_pre_hook(self._count_samples, with_kwargs=True))
-                self._hooks.append(module.register_forward_pre_hook(self._entering(phase)))
-                self._hooks.append(module.register_forward_hook(self._entering("forward")))
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        self._enter("forward")
-
-    def on_before_backward(self, *_: Any) -> None:
-        self._enter("backward")
-
-    def on_after_backward(self, *_: Any) -> None:
-        self._enter("optimizer")
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        self.result.steps += 1
-        self._enter("data wait")
-
-    def on_train_epoch_end(self, *_: Any) -> None:
-        self._phase = None
-
-    def on_train_end(self, *_: Any) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def _entering(self, phase: str) -> Callable[..., None]:
-        return lambda *_: self._enter(phase)
-
-    def _enter(self, phase: str) -> None:
+    def enter(self, phase: str | None) -> None:
+        """None stops the clock."""
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
-        now = time.perf_counter()
+        now = perf_counter()
         if self._phase is not None:
             self.result.seconds[self._phase] += now - self._since
         self._phase, self._since = phase, now
 
-    def _count_samples(self, module: torch.nn.Module, args: Any, inputs: dict[str, Tensor]) -> None:
+    def drop_current(self) -> None:
+        """Stop, without charging the phase that is running."""
+        self._phase = None
+
+    @contextmanager
+    def watching(self, model: Module, *, inference: bool = False) -> Iterator[None]:
+        """In training, a module's phase holds its backward pass too."""
+        with ExitStack() as undo:
+            for attribute, phase in PHASE_OF.items():
+                module = getattr(model, attribute, None)
+                if isinstance(module, Module) and (not inference or phase in INFERENCE_PHASES):
+                    self._watch(module, phase, undo)
+            undo.enter_context(
+                model.get_submodule("preprocessor").register_forward_pre_hook(self._count, with_kwargs=True)
+            )
+            if inference:
+                self._time_method(model, "_transcribe_output_processing", DECODING, undo)
+            else:
+                for attribute, method in _SCORERS:
+                    self._time_method(getattr(model, attribute, None), method, WER, undo)
+            yield
+
+    def _watch(self, module: Module, phase: str, undo: ExitStack) -> None:
+        callers: list[str | None] = []
+
+        def before(_: Module, args: Any, kwargs: Any) -> None:
+            callers.append(caller := self._phase)
+            if caller != WER:  # which runs the decoder for its own ends
+                self._enter_in_backward(caller, (args, kwargs))  # as for the loss inside a fused joint
+                self.enter(phase)
+
+        def after(_: Module, args: Any, output: Any) -> None:
+            self._enter_in_backward(phase, output)
+            self.enter(callers.pop())
+
+        undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+        undo.enter_context(module.register_forward_hook(after))
+
+    def _enter_in_backward(self, phase: str | None, tensors: Any) -> None:
+        """Autograd runs its nodes latest first, so the work that made `tensors` follows their gradient's arrival."""
+
+        def hook(tensor: Tensor) -> Tensor:
+            # The first claim is that of the module that made it.
+            if tensor.grad_fn is not None and self not in tensor.grad_fn.metadata:
+                tensor.grad_fn.metadata[self] = phase
+                tensor.register_hook(lambda _: self.enter(phase))
+            return tensor
+
+        map_tensors(tensors, hook)
+
+    def _time_method(self, owner: object, name: str, phase: str, undo: ExitStack) -> None:
+        method: Callable[..., Any] | None = getattr(owner, name, None)
+        if method is None:
+            return
+
+        @functools.wraps(method)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            caller = self._phase
+            self.enter(phase)
+            result = method(*args, **kwargs)
+            self.enter(caller)
+            return result
+
+        undo.enter_context(overridden(owner, name, timed))
+
+    def _count(self, module: Module, args: Any, inputs: dict[str, Tensor]) -> None:
+        self.result.steps += 1
         self.result.real_samples += int(inputs["length"].sum())
         self.result.padded_samples += inputs["input_signal"].numel()
-        self.first_audio = self.first_audio or {name: tensor.clone() for name, tensor in inputs.items()}

@@ -1,80 +1,84 @@
-"""A profile in words: the table, a verdict on each feature, and the overrides to paste."""
+"""A profile as a table, a chart and a verdict on each feature."""
 
-import itertools
-import shlex
+from pathlib import Path
 
 from nemo_ext.measuring.memory import format_peak
 from nemo_ext.measuring.report import table
-from nemo_ext.replacements import PREFIX, Replacement
-from nemo_ext.tools.profile.measure import BUCKETING, FRONT_END, PREFETCH, STOCK, Profile, SetupTimings
-from nemo_ext.tools.profile.step_clock import PHASES
+from nemo_ext.replacements import BY_FEATURE
+from nemo_ext.tools.plots import plot_step_times
+from nemo_ext.tools.profile.results import BUCKETING, STOCK, Gain, Profile
+from nemo_ext.tools.profile.step_clock import DATA_WAIT, DECODER, LOSS, PHASE_OF
 
-_RAW_BOUND = 2e-3
-_WORTHWHILE = 0.01
-# The phases in which a feature saves time. Judged on those alone, a small saving is not lost in the model's noise.
-_ACTS_ON = {FRONT_END: ("front end", "augmentation"), BUCKETING: PHASES, PREFETCH: PHASES}
+_OTHER_BATCHES = "* Its batches differ, so its times are for as much audio as a step of the others holds."
+
+
+def label(name: str) -> str:
+    return name if name == STOCK else f"+ {name}{'*' * (name == BUCKETING)}"
 
 
 def phase_table(profile: Profile) -> str:
-    runs = profile.runs.values()
-
-    def milliseconds(run: SetupTimings, *phases: str) -> str:
-        return f"{1e3 * run.seconds(*phases) / run.total('steps'):.1f}"
-
+    names, setups = list(profile.setups), profile.setups.values()
     rows = [
-        *([phase, *(milliseconds(run, phase) for run in runs)] for phase in PHASES),
-        ["whole step", *(milliseconds(run, *PHASES) for run in runs)],
-        ["padding", *(f"{run.padding_share:.0%}" for run in runs)],
-        ["peak extra memory", *(format_peak(run.peak_bytes) for run in runs)],
-        ["gain (quartiles)", "", *(run.gain_over(profile.runs[STOCK]).format("×") for run in list(runs)[1:])],
+        *([phase, *(f"{profile.milliseconds(name, phase):.1f}" for name in names)] for phase in profile.phases),
+        ["whole step", *(f"{profile.milliseconds(name):.1f}" for name in names)],
+        ["speed over previous", "", *(f"{profile.gain(name, profile.before(name)).ratio:.2f}×" for name in names[1:])],
+        ["speed over stock", "", *(f"{profile.gain(name, STOCK).ratio:.2f}×" for name in names[1:])],
+        ["padding", *(f"{each.padding_share:.0%}" for each in setups)],
     ]
-    return table(["ms a step", *profile.runs], rows)
+    if profile.setups[STOCK].kept_bytes is not None:
+        rows.append(["kept for backward", *(format_peak(each.kept_bytes) for each in setups)])
+    rows.append(["peak extra memory", *(format_peak(each.peak_bytes) for each in setups)])
+    return table(["ms a step", *map(label, names)], rows) + (f"\n{_OTHER_BATCHES}" if BUCKETING in names else "")
 
 
-def parity(profile: Profile) -> str:
-    differences = profile.feature_differences
-    figures = ", ".join(f"{difference:.1e} {name}" for name, difference in reversed(differences.items()))
-    text = f"Largest feature difference from stock, on one batch without dither: {figures}."
-    if differences.get("normalized", 0) > _RAW_BOUND >= differences["raw"]:
-        text += "\nNormalizing magnifies stock's rounding in bands that barely vary, as in upsampled telephone speech."
+def draw(profile: Profile, path: Path, title: str) -> None:
+    setups = profile.setups
+    phases = {label(name): {phase: profile.milliseconds(name, phase) for phase in profile.phases} for name in setups}
+    notes = ["" if name == STOCK else str(profile.gain(name, STOCK)) for name in setups]
+    for_backward = setups[STOCK].kept_bytes is not None
+    sizes = [(each.kept_bytes if for_backward else each.peak_bytes) or 0 for each in setups.values()]
+    remarks = [_OTHER_BATCHES] * (BUCKETING in setups)
+    remarks += ["On a CPU, stock's transducer loss is free of charge here."] * profile.stock_loss_is_free
+    memory = f"MiB {'kept for backward' if for_backward else 'at the peak'}", [size / 2**20 for size in sizes]
+    plot_step_times(path, phases, notes, title, memory=memory, remark="\n".join(remarks))
+
+
+def verdicts(profile: Profile) -> list[str]:
+    """Each is on the whole step, against the column before. The parts that a feature acts on only explain it."""
+    lines = []
+    for name in list(profile.setups)[1:]:
+        before = profile.before(name)
+        gain = profile.gain(name, before)
+        line = f"{name} {_judgement(gain)}: {gain} as fast"
+        if phases := _acts_on(name):
+            old, new = (profile.milliseconds(each, *phases) for each in (before, name))
+            line += f"; {' with '.join(phases)} went from {old:.1f} to {new:.1f} ms"
+        lines.append(line + ".")
+    return lines + [f"{name} was not tried: {reason}." for name, reason in profile.not_tried.items()]
+
+
+def overall(profile: Profile) -> str:
+    """On everything that `NEMO_EXT=1` turns on."""
+    last = [name for name in profile.setups if name != BUCKETING][-1]
+    if last == STOCK:
+        return "Nothing that NEMO_EXT=1 turns on fits this job."
+    gain = profile.gain(last, STOCK)
+    device = "CPU" if profile.device.type == "cpu" else "GPU"
+    baseline = "stock with its transducer loss free" if profile.stock_loss_is_free else "stock"
+    text = f"NEMO_EXT=1 {_judgement(gain)}: on this {device} it ran {gain} as fast as {baseline}"
+    kept, stocks = (profile.setups[name].kept_bytes for name in (last, STOCK))
+    text += f", keeping {kept / stocks:.0%} as much for backward." if kept and stocks else "."
+    if not (gain.is_faster or gain.is_slower):
+        text += " More --rounds or --steps would tell more."
     return text
 
 
-def savings(before: SetupTimings, after: SetupTimings, feature: str) -> list[float]:
-    """The share of `before`'s time that the feature saved in each round."""
-    return [
-        sum(
-            old.seconds[phase] / old.real_samples - new.seconds[phase] / new.real_samples for phase in _ACTS_ON[feature]
-        )
-        / old.cost
-        for old, new in zip(before.passes, after.passes, strict=True)
-    ]
+def _judgement(gain: Gain) -> str:
+    return "helps" if gain.is_faster else "is slower" if gain.is_slower else "makes no clear difference"
 
 
-def verdicts(profile: Profile) -> dict[str, tuple[bool, str]]:
-    """Whether each feature helps, which takes a saving of 1% or more in every round, and a sentence that says so."""
-    result = {}
-    for (_, before), (feature, after) in itertools.pairwise(profile.runs.items()):
-        shares = savings(before, after, feature)
-        helps, amount = min(shares) >= _WORTHWHILE, f"{min(shares):.1%} to {max(shares):.1%} of a step"
-        result[feature] = helps, f"helps: it saved {amount}" if helps else f"would not clearly help: it saved {amount}"
-    return result | {feature: (False, f"would not help: {reason}") for feature, reason in profile.not_tried.items()}
-
-
-def advice(profile: Profile, *, loads_its_model: bool, swapped: list[Replacement], kept_callbacks: list[str]) -> str:
-    """`kept_callbacks` are the recipe's own, in override syntax, since an override replaces the whole list."""
-    judged = verdicts(profile)
-    lines = [f"{feature.removeprefix('+ ')} {sentence}." for feature, (_, sentence) in judged.items()]
-    if judged[BUCKETING][0]:
-        lines.append("Bucketing changes which utterances share a step, so compare held-out loss before a long run.")
-    names = {FRONT_END: "FastFrontEnd"} if loads_its_model else {}
-    names |= {BUCKETING: "LengthBucketing", PREFETCH: "Prefetch"}
-    targets = [PREFIX + name for feature, name in names.items() if judged[feature][0]]
-    added = [f"{{_target_:{target}}}" for target in targets if not any(target in kept for kept in kept_callbacks)]
-    overrides = []
-    if judged[FRONT_END][0] and not loads_its_model:
-        overrides += [f"model.{each.config_key}._target_={each.target}" for each in swapped]
-    if added:
-        overrides.append(shlex.quote(f"++trainer.callbacks=[{','.join(kept_callbacks + added)}]"))
-    ending = "Overrides to paste:\n\n  " + " \\\n  ".join(overrides) if overrides else "There is no override to add."
-    return "\n".join([*lines, "", ending])
+def _acts_on(name: str) -> tuple[str, ...]:
+    if name not in BY_FEATURE:
+        return () if name == BUCKETING else (DATA_WAIT,)
+    phase = PHASE_OF.get(BY_FEATURE[name].attribute)
+    return (DECODER, LOSS) if phase == DECODER else (phase,) if phase else ()

@@ -1,0 +1,65 @@
+"""What to paste after a profile: the switch, or the same as overrides."""
+
+import shlex
+import textwrap
+from typing import Any
+
+from nemo_ext.formats.config_files import to_yaml
+from nemo_ext.formats.overrides import as_override
+from nemo_ext.replacements import BY_FEATURE, PREFIX
+from nemo_ext.tools.profile.results import BUCKETING, PREFETCH, Profile
+from nemo_ext.tools.profile.step_clock import TRAINING_PHASES
+
+_CALLBACKS = {PREFETCH: "Prefetch", BUCKETING: "LengthBucketing"}
+
+
+def chosen_features(profile: Profile) -> dict[str, bool]:
+    """What the switch turns on stays on unless it was clearly slower. Bucketing must be clearly faster."""
+    chosen = {}
+    for name in list(profile.setups)[1:]:
+        gain = profile.gain(name, profile.before(name))
+        # Losing to a loss that is free of charge says nothing about the real one.
+        excused = name == "joint" and profile.stock_loss_is_free
+        chosen[name] = gain.is_faster if name == BUCKETING else excused or not gain.is_slower
+    return chosen
+
+
+def advice(profile: Profile, *, loads_its_model: bool, recipe: Any) -> str:
+    """`recipe` is a plain dict with its interpolations unresolved, since an override restates parts of it."""
+    chosen = chosen_features(profile)
+    words = [f"{'+' if is_on else '-'}{name}" for name, is_on in chosen.items() if is_on == (name == BUCKETING)]
+    lines = []
+    if chosen.get(BUCKETING):
+        lines.append("Bucketing changes which utterances share a step, so compare held-out loss before a long run.")
+    lines += ["Put this before your command:", "", f"  NEMO_EXT={','.join(words) or 1}"]
+    if profile.phases != TRAINING_PHASES:  # a script that transcribes has no recipe to override
+        return "\n".join(lines)
+
+    callbacks = [{"_target_": PREFIX + kind} for name, kind in _CALLBACKS.items() if chosen.get(name)]
+    if loads_its_model:
+        # Its modules come from a file, not from the recipe's sections.
+        overrides = []
+        callbacks = [{"_target_": PREFIX + "Accelerate", **{word[1:]: word[0] == "+" for word in words}}]
+    else:
+        overrides = [_module_override(name, recipe["model"]) for name in BY_FEATURE if chosen.get(name)]
+    own = (recipe.get("trainer") or {}).get("callbacks") or []
+    if added := [each for each in callbacks if each["_target_"] not in repr(own)]:
+        # An override replaces the whole list.
+        whole_list = as_override([*own, *added]) if isinstance(own, list) else None
+        overrides += [f"++trainer.callbacks={whole_list}"] if whole_list else []
+    if overrides:
+        lines += ["", "Or, as overrides:", "", "  " + " \\\n  ".join(map(shlex.quote, overrides))]
+    if added and not whole_list:
+        lines += [
+            "",
+            "Hydra cannot restate your trainer.callbacks, so with overrides add these to that list yourself:",
+            "",
+        ]
+        lines.append(textwrap.indent(to_yaml(added), "  ").rstrip())
+    return "\n".join(lines)
+
+
+def _module_override(feature: str, model: Any) -> str:
+    row = BY_FEATURE[feature]
+    is_old = isinstance(options := model.get(row.config_key), dict) and "cls" in options
+    return f"model.{row.config_key}.{'cls' if is_old else '_target_'}={row.target}"
