@@ -157,8 +157,7 @@ def _kernels(backend: str, device: str) -> Iterator[Finding]:
     agreeing = []
     for op in sorted(all_ops(), key=lambda op: op.name):
         try:
-            for variant in op.typical_variants:
-                op.kernels(backend, torch.device(device), variant)
+            chosen = [op.kernels(backend, torch.device(device), variant) for variant in op.typical_variants]
         except BackendError as error:
             yield Finding("FAIL", f"{backend} on {device}: {error}", _kernel_fix(backend, op.name))
         except torch.OutOfMemoryError:
@@ -166,7 +165,8 @@ def _kernels(backend: str, device: str) -> Iterator[Finding]:
                 "FAIL", f"{device} has no free memory for the check of {op.name}", "run it when the GPU is idle"
             )
         else:
-            agreeing.append(op.name)
+            if any(kernels is not op.reference for kernels in chosen):  # or it has no kernel for this backend
+                agreeing.append(op.name)
     if agreeing:
         yield Finding("ok", f"{backend} on {device}: {', '.join(agreeing)} agree with the torch reference")
 
