@@ -21,4 +21,4 @@ def test_an_asr_recipe_builds_its_trainer_and_model(path, corpus):
 def test_no_recipe_goes_unbuilt():
     """The TTS recipes need a codec, so tests/tts/test_demo_and_recipes.py builds them."""
     others = {path.relative_to(CONF).as_posix() for path in CONF.rglob("*.*") if path.parent.name != "asr"}
-    assert others == {"tts/easy_magpietts.yaml", "tts/tiny.yaml"}
+    assert others == {"tts/easy_magpietts.yaml", "tts/single_turn.yaml", "tts/tiny.yaml"}

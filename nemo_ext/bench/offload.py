@@ -110,6 +110,9 @@ def describe(results: list[Result]) -> str:
             for one in results
         ),
     )
+    moves += (
+        "\n\nThese are stand-ins, whose sizes are constants chosen to match the real models', not measurements of them."
+    )
     timed = [(one.setup, *_time_cells(one.times)) for one in results if one.times]
     if not timed:
         return f"{moves}\n\nNo GPU, so no times: these moves went to torch's meta device."

@@ -23,23 +23,23 @@ def run_suite(setups: list[str], rounds: int, scale: float, json: Path | None) -
     print(f"{report.hardware(device)}\n")
     try:
         stand_ins = [offload.measure(setup, device, rounds=rounds, scale=scale) for setup in setups]
-        print(offload.describe(stand_ins), flush=True)
-        passes = _real_validation(rounds, scale) if device.type == "cuda" else None
+        print(tables := offload.describe(stand_ins), flush=True)
+        passes, more = _real_validation(rounds, scale) if device.type == "cuda" else (None, "")
     except torch.cuda.OutOfMemoryError as error:
         raise InputError(f"{error}\nChoose smaller --setups or a lower --scale.") from error
     if json:
-        report.write_json(json, {"stand_ins": stand_ins, "validation_pass": passes}, device)
+        report.write_json(json, {"stand_ins": stand_ins, "validation_pass": passes}, device, tables=tables + more)
 
 
-def _real_validation(rounds: int, scale: float) -> Any:
+def _real_validation(rounds: int, scale: float) -> tuple[Any, str]:
     try:
         from lightning.pytorch import Trainer
 
         from nemo_ext.bench import offload_validation
     except ImportError as error:
         print(f"\nSkipped the real validation pass, which needs NeMo's TTS collection: {error}")
-        return None
+        return None, ""
     on_first_gpu = functools.partial(Trainer, accelerator="cuda", devices=1)
     passes = offload_validation.measure(on_first_gpu, rounds=rounds, scale=scale)
-    print(f"\n{offload_validation.describe(passes)}")
-    return passes
+    print(tables := f"\n\n{offload_validation.describe(passes)}")
+    return passes, tables

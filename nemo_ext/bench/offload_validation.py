@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from nemo.collections.tts.models import EasyMagpieTTSModel
 
 from nemo_ext.bench.offload import MIB, stand_in
 from nemo_ext.measuring.device import now
@@ -23,6 +22,7 @@ from nemo_ext.testing.quiet import quietly
 from nemo_ext.testing.toy_tts.models import random_codes_batch, tiny_recipe, write_models
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 from nemo_ext.tts.options import MULTI_TURN
+from nemo_ext.tts.stock import EasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models
 
 
@@ -85,6 +85,7 @@ def _weighted_model(kind: Any, folder: Path, scale: float) -> tuple[Any, list[to
     for key in ("target", "train_ds", "validation_ds", *MULTI_TURN):
         del config[key]
     config.optim.lr = 0.0
+    config.lean_steps = False  # So that the two differ by the moves alone.
     config.run_val_inference = kind is not EasyMagpieTTSModel  # Stock would download NVIDIA's models.
     torch.manual_seed(0)
     model = kind(config)

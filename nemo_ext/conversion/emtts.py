@@ -24,18 +24,15 @@ def to_stock(config: dict[str, Any]) -> None:
     """Point our EasyMagpieTTS config at NeMo's class. Any other config is left alone."""
     if config.get("target") != EMTTS_TARGET:
         return
-    if config.get("use_multiturn_dataset"):
-        keys = options.switched_on(config, options.MULTI_TURN)
+    if options.is_multi_turn(config):
+        keys = options.switched_on(options.multi_turn(config), options.MULTI_TURN)
         raise InputError(
             f"stock NeMo cannot reproduce {', '.join(keys)}; this model needs nemo_ext to speak as trained."
         )
-    sources = options.eval_model_sources(config)
-    in_use = ("whisper" if config.get("use_multilingual_asr") else "asr", "speaker")
-    chosen = [f"eval_models.{role}" for role in in_use if sources[role] != options.EVAL_MODELS[role]]
-    if chosen and config.get("run_val_inference"):
+    if chosen := options.chosen_eval_models(config):
         # Left on, it would download other models on every restore and report their scores under the same names.
         config["run_val_inference"] = False
         warnings.warn(f"stock NeMo cannot use {', '.join(chosen)}, so run_val_inference is now off.", stacklevel=2)
-    for key in ("offload", "eval_models", *options.MULTI_TURN):
+    for key in ("offload", "eval_models", "lean_steps", options.OWN_MULTI_TURN, *options.MULTI_TURN):
         config.pop(key, None)
     config["target"] = STOCK_EMTTS_TARGETS[0]

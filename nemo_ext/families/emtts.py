@@ -7,12 +7,14 @@ from typing import Any
 
 from nemo.utils import logging
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nemo_ext.data.totals import Totals
 from nemo_ext.families.base import Denominator, Family, LossListener, LossTerm
 from nemo_ext.families.scorer import UTTERANCES, Scorer, refusal
 from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.replacements import STOCK_EMTTS_TARGETS
+from nemo_ext.tts import similarity
 
 _AUDIO_TERM, _PHONEME_TERM = "compute_loss", "compute_phoneme_loss"
 _AUDIO_LOSSES = ("val_loss", "val_codebook_loss", "val_local_transformer_loss")
@@ -43,7 +45,9 @@ class EmttsFamily(Family):
     def watching_losses(self, listener: LossListener) -> Iterator[None]:
         def reporting(name: str, compute: Callable[..., tuple[Tensor, Tensor]], *args: Any, **kwargs: Any) -> Any:
             loss, mask = compute(*args, **kwargs)
-            listener(name, loss, mask.sum())
+            # NeMo's main branch averages over a narrower mask when it is given one, and still returns the wide one.
+            narrower = kwargs.get("agent_mask_target", kwargs.get("custom_mask"))
+            listener(name, loss, (mask if narrower is None else _narrowed(mask, narrower)).sum())
             return loss, mask
 
         with ExitStack() as stack:
@@ -58,11 +62,24 @@ class EmttsFamily(Family):
         return EmttsScorer(self, prefix)
 
 
+def _narrowed(mask: Tensor, steps: Tensor) -> Tensor:
+    """`mask`, `[batch, ..., steps]`, where `steps`, `[batch, about as many]`, is true as well."""
+    steps = pad(steps.bool(), (0, mask.shape[-1] - steps.shape[1]))
+    return mask.bool() & (steps if mask.dim() == 2 else steps[:, None])
+
+
 class EmttsScorer(Scorer):
     """Scores are means over utterances."""
 
     def add(self, totals: Totals, output: Mapping[str, Any], batch: Any) -> None:
-        for name in output.keys() - {*_AUDIO_LOSSES, _PHONEME_LOSS, *_SCORES, _LANGUAGES, *_LISTS}:
+        for name in output.keys() - {
+            *_AUDIO_LOSSES,
+            _PHONEME_LOSS,
+            *_SCORES,
+            _LANGUAGES,
+            *_LISTS,
+            similarity.SCORED_ROWS,
+        }:
             raise self.unknown(name)
         utterances, counts = self.family.utterances(batch), self.take_counts()
         totals.add(UTTERANCES, utterances)
@@ -74,7 +91,8 @@ class EmttsScorer(Scorer):
         scored = len(values[_LANGUAGES]) if _LANGUAGES in values else utterances
         for names, weight in ((_AUDIO_LOSSES, int(counts[_AUDIO_TERM])), (_SCORES, scored)):
             for name in values.keys() & names:
-                totals.add(name, values[name], weight)
+                rows = values.get(similarity.SCORED_ROWS, weight) if name == similarity.SCORE else weight
+                totals.add(name, values[name], rows)
         for name in values.keys() & _LISTS:
             for language, score in zip(values[_LANGUAGES], values[name], strict=True):
                 totals.add(f"{name}/{language}", score)
@@ -99,5 +117,5 @@ class EmttsScorer(Scorer):
             if name in totals and totals.weights[name] < utterances:
                 logging.warning(
                     f"ExactEvaluation: {name.replace('_', '/', 1)} covers only {totals.weights[name]:.0f} of "
-                    f"{utterances} utterances, because the model failed to score the others."
+                    f"{utterances} utterances, because the model could not score the others."
                 )

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from nemo.collections.common.parts.optional_cuda_graphs import WithOptionalCudaGraphs
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from nemo_ext.offload import OffloadedModule
 from nemo_ext.plumbing.attributes import overridden
 
+CODEC = "the codec"
 _VALIDATION_MODELS = {
     "_eval_asr_model": "the ASR model",
     "whisper_model": "Whisper",
@@ -22,16 +24,32 @@ _CODEC_METHODS = ("encode", "decode", "encode_audio", "decode_audio", "quantize"
 
 
 class _Offloaded(OffloadedModule):
-    """Also keeps `LightningModule.device` true, which only `Module.to` would update."""
+    """Also keeps `LightningModule.device` true, which only `Module.to` would update, and drops stale CUDA graphs."""
+
+    _had_graphs = False
 
     def upload(self) -> None:
         if not self.on_device:
             super().upload()
             _update_properties(self.module, device=self.device)
+            self._allow_graphs()
 
     def evict(self) -> None:
+        # A transducer decodes through a CUDA graph, which would go on reading the addresses that are freed here.
+        if isinstance(self.module, WithOptionalCudaGraphs):
+            self._had_graphs |= self.module.disable_cuda_graphs()
         super().evict()
         _update_properties(self.module, device=torch.device("cpu"))
+
+    def give_back(self) -> None:
+        self.evict()
+        self._allow_graphs()
+
+    def _allow_graphs(self) -> None:
+        """The next decoding captures them anew."""
+        if self._had_graphs and isinstance(self.module, WithOptionalCudaGraphs):
+            self.module.maybe_enable_cuda_graphs()
+        self._had_graphs = False
 
 
 class AuxiliaryModelOffloader:
@@ -41,11 +59,12 @@ class AuxiliaryModelOffloader:
     would refuse the mixed devices, and `model.train()` would take them out of eval mode.
     """
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, device: torch.device, suffix: str = "") -> None:
         self.codec: OffloadedModule | None = None
         self.validation_models: list[OffloadedModule] = []
         self._model = model
         self._device = device
+        self._suffix = suffix  # Tells two models' parts apart in messages.
         self._undo = ExitStack()
 
     @staticmethod
@@ -61,7 +80,7 @@ class AuxiliaryModelOffloader:
         """Hold the codec, and call `before_use` whenever anything is about to run it."""
         codec = self._unregister("_codec_model")
         # A converter shares the codec's quantizer and runs it on cached codes, so that part stays with the model.
-        self.codec = self._hold(codec, "the codec", leave_alone=[self._model])
+        self.codec = self._hold(codec, CODEC, leave_alone=[self._model])
         for name in _CODEC_METHODS:
             self._shadow(codec, name, _fetching_first(getattr(codec, name), codec, before_use))
 
@@ -85,9 +104,9 @@ class AuxiliaryModelOffloader:
         self._undo.close()
 
     def _hold(self, module: nn.Module, name: str, **options: Any) -> OffloadedModule:
-        held = _Offloaded(module.eval(), self._device, name=name, **options)
+        held = _Offloaded(module.eval(), self._device, name=name + self._suffix, **options)
         held.evict()
-        self._undo.callback(held.evict)
+        self._undo.callback(held.give_back)
         return held
 
     def _unregister(self, attribute: str) -> nn.Module:
@@ -97,6 +116,23 @@ class AuxiliaryModelOffloader:
 
     def _shadow(self, module: nn.Module, name: str, replacement: Callable[..., Any]) -> None:
         self._undo.enter_context(overridden(module, name, replacement))
+
+
+def frozen_models(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that an offloader would hold, by the names that it gives them."""
+    found = {name: getattr(model, key, None) for key, name in {"_codec_model": CODEC, **_VALIDATION_MODELS}.items()}
+    found["UTMOSv2"] = getattr(getattr(model, "_utmos_calculator", None), "model", None)
+    return {name: part for name, part in found.items() if part is not None}
+
+
+def thaw_buffers(model: nn.Module) -> None:
+    """Replace the buffers that validation models grew in inference mode, since DDP cannot broadcast into those."""
+    parts = (part for name in _VALIDATION_MODELS if (judge := model._modules.get(name)) for part in judge.modules())
+    with torch.inference_mode(False):
+        for part in parts:
+            for name, buffer in part._buffers.items():
+                if buffer is not None and buffer.is_inference():
+                    part._buffers[name] = buffer.clone()
 
 
 def _fetching_first(method: Callable[..., Any], codec: Any, before_use: Callable[[], None]) -> Callable[..., Any]:

@@ -13,15 +13,22 @@ from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.array import TemporalArray
 from lhotse.cut import Cut
 from lhotse.utils import fastcopy
-from nemo.collections.tts.data.text_to_speech_dataset_lhotse import MagpieTTSLhotseDataset, check_speaker_format
-from nemo.collections.tts.parts.utils.tts_dataset_utils import normalize_volume
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nemo_ext.errors import InputError
-from nemo_ext.tts.batches import USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS
+from nemo_ext.tts import options
+from nemo_ext.tts.batches import UNCACHED_CONTEXT, USER_TURN_CODES, USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS
+from nemo_ext.tts.conversations import (
+    agent_audio,
+    cached_user_turns,
+    is_single_utterance,
+    text_of,
+    turns_of,
+    user_turns,
+)
+from nemo_ext.tts.stock import MagpieTTSLhotseDataset
 
-_ROLES = {"user": "user", "agent": "agent", "assistant": "agent"}
 _STOCK_SPEAKER = "| Language:en Dataset:conversations Speaker:agent |"  # NeMo's dataset insists on this form.
 
 
@@ -35,7 +42,9 @@ class ConversationDataset(MagpieTTSLhotseDataset):
     A batch has stock's keys, with `text` laid out in time, and these:
         agent_mask, user_mask: `[batch, steps]`.
         user_audio_turn_splitted: `[turns, samples]`, with `..._lens` `[turns]` and `..._indices` `[turns, 3]` (row,
-            start sample, end sample). All three are None if the user never speaks.
+            start sample, end sample). All three are None if no turn is left to encode.
+        user_turn_codes: `[turns, codebooks, frames]`, with `..._lens` and `..._indices`, if any turn is cached.
+        uncached_context_audio: `[rows, samples]`, with `..._lens` and `..._rows`, if only some rows need encoding.
 
     Args:
         frame_stacking_factor: codec frames in a step.
@@ -62,7 +71,7 @@ class ConversationDataset(MagpieTTSLhotseDataset):
             **{name: getattr(model, name) for name in from_model},
             num_audio_codebooks=model.data_num_audio_codebooks,
             tokenizer_config=model.cfg.text_tokenizers,
-            load_user_audio=bool(model.cfg.get("condition_on_user_speech")),
+            load_user_audio=options.multi_turn(model.cfg)["condition_on_user_speech"],
             volume_norm=volume_norm,
             dataset_type=mode,
             use_text_conditioning_tokenizer=True,
@@ -76,7 +85,7 @@ class ConversationDataset(MagpieTTSLhotseDataset):
                 _refuse_lost_codes(cut)
         # A batch holds codes for all of its rows or for none.
         cached = self.load_cached_codes_if_available and all(cut.has_custom("target_codes") for cut in conversations)
-        batch = super().__getitem__([self._as_one_utterance(cut, cached) for cut in conversations])
+        batch = self._stock_batch([self._as_one_utterance(cut, cached) for cut in conversations])
 
         frames = batch["audio_codes_lens"] if cached else batch["audio_lens"] // self.codec_model_samples_per_frame
         steps = [math.ceil(count / self.frame_stacking_factor) for count in frames.tolist()]
@@ -91,9 +100,27 @@ class ConversationDataset(MagpieTTSLhotseDataset):
             batch[f"{role}_mask"] = pad_sequence(masks, batch_first=True)
         return batch | self._user_turns(conversations if self.load_user_audio else [])
 
+    def _stock_batch(self, utterances: list[Cut]) -> dict[str, Any]:
+        """NeMo's dataset wants every context as codes or every one as audio, so a mixed batch is read in two."""
+        raw = [
+            row
+            for row, cut in enumerate(utterances)
+            if cut.has_custom("context_audio") and not cut.has_custom("context_codes")
+        ]
+        if not self.load_cached_codes_if_available or len(raw) in (0, len(utterances)):
+            return super().__getitem__(utterances)
+        uncached = super().__getitem__([utterances[row] for row in raw])
+        for row in raw:
+            del utterances[row].custom["context_audio"]
+        return super().__getitem__(utterances) | {
+            UNCACHED_CONTEXT: uncached["context_audio"],
+            f"{UNCACHED_CONTEXT}_lens": uncached["context_audio_lens"],
+            f"{UNCACHED_CONTEXT}_rows": torch.tensor(raw),
+        }
+
     def _as_one_utterance(self, cut: Cut, cached: bool) -> Cut:
         """The agent's side as NeMo's dataset expects it, which then loads it and the context."""
-        turns = _turns(cut, "agent")
+        turns = turns_of(cut, "agent")
         custom = {key: value for key, value in (cut.custom or {}).items() if key != "target_codes"}
         language = next((turn.language for turn in turns if turn.language), "en")
         custom.setdefault("lang", language)
@@ -103,7 +130,7 @@ class ConversationDataset(MagpieTTSLhotseDataset):
             recording_id=cut.id,
             start=0,
             duration=cut.duration,
-            text=" ".join(map(_text_of, turns)),
+            text=" ".join(map(text_of, turns)),
             speaker=_STOCK_SPEAKER,
             custom=context[0] if context else None,
         )
@@ -111,7 +138,7 @@ class ConversationDataset(MagpieTTSLhotseDataset):
         if cached:
             return utterance.attach_tensor("target_codes", self._agent_codes(cut))
         wave = io.BytesIO()
-        soundfile.write(wave, self._agent_audio(cut), self.sample_rate, format="WAV", subtype="FLOAT")
+        soundfile.write(wave, agent_audio(cut, self.sample_rate), self.sample_rate, format="WAV", subtype="FLOAT")
         custom["target_audio"] = Recording.from_bytes(wave.getvalue(), cut.id)
         return utterance
 
@@ -119,35 +146,10 @@ class ConversationDataset(MagpieTTSLhotseDataset):
         codes = cut.target_codes.load()
         rate = self.sample_rate / self.codec_model_samples_per_frame
         frames = math.ceil(round(cut.duration * rate, 3))
-        if _is_single_utterance(cut) or codes.shape[-1] <= frames + 1:
+        if is_single_utterance(cut) or codes.shape[-1] <= frames + 1:
             return codes
         first = round((cut.start - getattr(cut.target_codes, "start", 0)) * rate)  # A window of a longer conversation.
         return codes[:, first : first + frames]
-
-    def _agent_audio(self, cut: Cut) -> np.ndarray:
-        if not cut.has_custom("target_audio"):
-            return self._channel(cut, "agent")
-        target = cut.target_audio.resample(self.sample_rate)
-        if _is_single_utterance(cut) or target.duration <= cut.duration + 1e-3:
-            return target.load_audio()[0]
-        return target.load_audio(offset=cut.start, duration=cut.duration)[0]
-
-    def _channel(self, cut: Cut, role: str) -> np.ndarray:
-        """One speaker's channel of the cut's own recording."""
-        if cut.num_channels == 1 and role == "user":
-            return cut.resample(self.sample_rate).load_audio()[0]
-        channels = {
-            name: {int(channel) for turn in _turns(cut, name) for channel in np.atleast_1d(turn.channel)}
-            for name in ("user", "agent")
-        }
-        other = channels["user" if role == "agent" else "agent"]
-        own = (channels[role] or set(np.atleast_1d(cut.channel).tolist())) - other
-        if cut.num_channels == 1 or len(own) != 1:
-            raise InputError(
-                f"cut {cut.id} has no channel that is the {role}'s alone. Give it `target_audio` for the agent, or a "
-                "two-channel recording with each supervision on its speaker's channel."
-            )
-        return cut.resample(self.sample_rate).load_audio(channel=own.pop())[0]
 
     def _step_at(self, seconds: float) -> int:
         return max(
@@ -158,7 +160,7 @@ class ConversationDataset(MagpieTTSLhotseDataset):
         """Each agent turn's tokens and an EOS from the step where it starts, and padding elsewhere."""
         tokenizer = random.choice(cut.tokenizer_names) if cut.has_custom("tokenizer_names") else "english_phoneme"
         tokens: list[int] = []
-        for turn in _turns(cut, "agent"):
+        for turn in turns_of(cut, "agent"):
             start = self._step_at(turn.start)
             if len(tokens) > start:
                 warnings.warn(
@@ -167,45 +169,39 @@ class ConversationDataset(MagpieTTSLhotseDataset):
                     stacklevel=2,
                 )
             tokens += [self.pad_id] * (start - len(tokens))
-            tokens += [*self.text_tokenizer.encode(_text_of(turn), tokenizer_name=tokenizer), self.eos_id]
+            tokens += [*self.text_tokenizer.encode(text_of(turn), tokenizer_name=tokenizer), self.eos_id]
         return torch.tensor(tokens + [self.pad_id] * (steps - len(tokens)), dtype=torch.int32)
 
     def _speaking(self, cut: Cut, role: str, steps: int, length: int) -> Tensor:
         mask = torch.zeros(length, dtype=torch.bool)
-        for turn in _turns(cut, role):
+        for turn in turns_of(cut, role):
             runs_to_the_end = turn.end >= cut.duration - 1e-3  # The codec may have added a frame.
             mask[self._step_at(turn.start) : None if runs_to_the_end else min(self._step_at(turn.end), steps)] = True
         return mask
 
     def _user_turns(self, cuts: list[Cut]) -> dict[str, Tensor | None]:
-        turns, places = [], []
+        rate, frame = self.sample_rate, self.codec_model_samples_per_frame
+        step = frame * self.frame_stacking_factor
+        found: dict[str, list[tuple[Tensor, tuple[int, int, int]]]] = {USER_TURNS: [], USER_TURN_CODES: []}
         for row, cut in enumerate(cuts):
-            if not _turns(cut, "user"):
-                continue
-            audio = self._channel(cut, "user")
-            audio = normalize_volume(audio) if self.volume_norm else audio
-            for start, end in self._user_spans(cut, len(audio)):
-                turns.append(torch.from_numpy(audio[start:end]))
-                places.append((row, start, end))
-        if not turns:
-            return dict.fromkeys((USER_TURNS, USER_TURN_LENGTHS, USER_TURN_PLACES))
-        return {
-            USER_TURNS: pad_sequence(turns, batch_first=True),
-            USER_TURN_LENGTHS: torch.tensor([len(turn) for turn in turns]),
-            USER_TURN_PLACES: torch.tensor(places),
-        }
+            turns = (
+                cached_user_turns(cut, rate, samples_per_frame=frame) if self.load_cached_codes_if_available else None
+            )
+            key = USER_TURNS if turns is None else USER_TURN_CODES
+            if turns is None:
+                turns = user_turns(cut, rate, shortest=step, volume_norm=self.volume_norm)
+            # Time first, which is the axis that `pad_sequence` pads.
+            found[key] += [
+                (torch.from_numpy(turn.T), (row, *span)) for span, turn in turns.items() if span[1] - span[0] >= step
+            ]
 
-    def _user_spans(self, cut: Cut, samples: int) -> list[tuple[int, int]]:
-        """Sample ranges inside the cut, with overlapping ones merged and those too short for a step left out."""
-        spans: list[tuple[int, int]] = []
-        for turn in _turns(cut, "user"):
-            start, end = max(round(turn.start * self.sample_rate), 0), min(round(turn.end * self.sample_rate), samples)
-            if spans and start < spans[-1][1]:
-                spans[-1] = (spans[-1][0], max(spans[-1][1], end))
-            else:
-                spans.append((start, end))
-        shortest = self.codec_model_samples_per_frame * self.frame_stacking_factor
-        return [(start, end) for start, end in spans if end - start >= shortest]
+        batch: dict[str, Tensor | None] = dict.fromkeys((USER_TURNS, USER_TURN_LENGTHS, USER_TURN_PLACES))
+        for key, placed in found.items():
+            if placed:
+                batch[key] = pad_sequence([turn for turn, _ in placed], batch_first=True).movedim(1, -1)
+                batch[f"{key}_lens"] = torch.tensor([len(turn) for turn, _ in placed])
+                batch[f"{key}_indices"] = torch.tensor([place for _, place in placed])
+        return batch
 
 
 def _refuse_lost_codes(cut: Cut) -> None:
@@ -216,27 +212,3 @@ def _refuse_lost_codes(cut: Cut) -> None:
                 f"cut {cut.id} has lost its {field}, as happens when NeMo reads `cuts_path`. Export the cuts as lhotse "
                 "Shar and use `shar_path`, or set model.load_cached_codes_if_available=false."
             )
-
-
-def _is_single_utterance(cut: Cut) -> bool:
-    return len(cut.supervisions) == 1 and check_speaker_format(cut.supervisions[0].speaker or "")
-
-
-def _turns(cut: Cut, role: str) -> list[SupervisionSegment]:
-    if _is_single_utterance(cut):
-        return [fastcopy(cut.supervisions[0], start=0, duration=cut.duration)] if role == "agent" else []
-    for turn in cut.supervisions:
-        if (turn.speaker or "").lower() not in _ROLES:
-            raise InputError(
-                f"cut {cut.id}: supervision {turn.id} has the speaker {turn.speaker!r}; use {', '.join(_ROLES)}."
-            )
-    return sorted(
-        (turn for turn in cut.supervisions if _ROLES[turn.speaker.lower()] == role), key=lambda turn: turn.start
-    )
-
-
-def _text_of(turn: SupervisionSegment) -> str:
-    text = turn.normalized_text if turn.has_custom("normalized_text") else turn.text
-    if text is None:
-        raise InputError(f"supervision {turn.id} is the agent's and has no text; give it its transcript.")
-    return text

@@ -1,39 +1,33 @@
 """EasyMagpieTTS with its frozen models off the device until they are needed."""
 
 import copy
-import inspect
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
-from nemo.collections.tts.models import EasyMagpieTTSModel
+from nemo.utils import logging
 from omegaconf import DictConfig, open_dict
 
 from nemo_ext.replacements import EMTTS_TARGET
 from nemo_ext.tts import options
+from nemo_ext.tts.lean.steps import LeanMethods, why_not_lean
 from nemo_ext.tts.placement import PlacementPolicy
+from nemo_ext.tts.stock import has_multi_turn as has_multi_turn
 from nemo_ext.tts.user_speech import UserSpeechEasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models
 
 
-def has_multi_turn(kind: Any) -> bool:
-    """Whether an EasyMagpieTTS class conditions on user speech by itself, as the one on NeMo's main branch does."""
-    return "agent_mask" in inspect.signature(kind.process_batch).parameters
-
-
-_Base: Any = EasyMagpieTTSModel if has_multi_turn(EasyMagpieTTSModel) else UserSpeechEasyMagpieTTSModel
-
-
-class OffloadedEasyMagpieTTSModel(_Base):
-    """`EasyMagpieTTSModel` with the same weights and results, less device memory, and multi-turn training.
+class OffloadedEasyMagpieTTSModel(UserSpeechEasyMagpieTTSModel):
+    """`EasyMagpieTTSModel` with the same weights and results, less time and device memory, and multi-turn training.
 
     Options, besides stock's:
         offload.codec, offload.validation_models: whether each is kept on the host until needed. Both default to true.
+        lean_steps: whether to use the lean training step and generation. False gives stock's results bit for bit.
         eval_models.asr, eval_models.speaker, eval_models.whisper: a model name or a local path. They default to
             NeMo's choices, and are loaded when a trainer sets up, never by `restore_from`.
-        use_multiturn_dataset, condition_on_user_speech, mask_user_on_loss: as on NeMo's main branch.
+        use_multiturn_dataset, condition_on_user_speech, mask_user_on_loss: train on conversations.
 
     Example:
         trainer.fit(OffloadedEasyMagpieTTSModel(recipe.model, trainer))
@@ -42,6 +36,7 @@ class OffloadedEasyMagpieTTSModel(_Base):
     def __init__(self, cfg: DictConfig, trainer: Trainer | None = None) -> None:
         options.offload_options(cfg)
         options.eval_model_sources(cfg)
+        options.wants_lean_steps(cfg)
 
         hidden = ["run_val_inference", "use_utmos"]
         if self._is_model_being_restored():
@@ -56,6 +51,10 @@ class OffloadedEasyMagpieTTSModel(_Base):
             self._cfg.update(held_back)
         self.run_val_inference = self._cfg.get("run_val_inference", False)
         self.use_utmos = self._cfg.get("use_utmos", False)
+        if reason := why_not_lean(self):
+            logging.info(f"Training and generation keep stock's steps: {reason}.")
+        else:
+            self._lean = LeanMethods(self)
 
         self._validation_models: dict[str, Any] = {}
         self._random_state_when_built = torch.get_rng_state()

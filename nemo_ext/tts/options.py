@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from nemo_ext.checks import check_flag
 from nemo_ext.errors import InputError
 
 Config = Mapping[Any, Any]
@@ -12,6 +13,8 @@ _Value = TypeVar("_Value", bool, str)
 OFFLOAD = {"codec": True, "validation_models": True}
 EVAL_MODELS = {"asr": "nvidia/parakeet-ctc-0.6b", "speaker": "titanet_large", "whisper": "openai/whisper-large-v3"}
 MULTI_TURN = ("use_multiturn_dataset", "condition_on_user_speech", "mask_user_on_loss")
+# Where those wait on a NeMo that has a multi-turn of its own, and would take them to mean that one.
+OWN_MULTI_TURN = "nemo_ext_multi_turn"
 
 # Options of NeMo's main branch that NeMo 3.0.0 would silently ignore. Each is off when it is false, 0 or null.
 NOT_IMPLEMENTED = (
@@ -37,6 +40,17 @@ NOT_IMPLEMENTED = (
     "user_cond_trim_augmentation_base",
     "user_cond_trim_augmentation_sample_prob",
     "user_cond_trim_augmentation_turn_prob",
+)
+# More of them, which saved models may hold, having trained without. So only a recipe is refused for these.
+NOT_IMPLEMENTED_IN_RECIPES = (
+    "activation_checkpointing",
+    "cas_chunk_size",
+    "challenging_text_end_prob",
+    "codec_decode_batch_size",
+    "context_audio_shuffle_batch_prob",
+    "feature_masking",
+    "phoneme_loss_mask_padding",
+    "user_cond_sample_silence_augmentation_prob",
 )
 # Options of NeMo 3.0.0 that work for single utterances only.
 SINGLE_TURN_ONLY = ("phoneme_tokenizer", "phoneme_as_text_prob")
@@ -64,17 +78,44 @@ def _section(config: Config, name: str, defaults: dict[str, _Value], expected: s
     return {key: default if given.get(key) is None else given[key] for key, default in defaults.items()}
 
 
+def chosen_eval_models(config: Config) -> list[str]:
+    """The `eval_models` options that name another model than NeMo's for a role in this run's validation."""
+    sources = eval_model_sources(config)
+    roles = ("whisper" if config.get("use_multilingual_asr") else "asr", "speaker")
+    chosen = [f"eval_models.{role}" for role in roles if sources[role] != EVAL_MODELS[role]]
+    return chosen if config.get("run_val_inference") else []
+
+
+def wants_lean_steps(config: Config) -> bool:
+    wanted = config.get("lean_steps", True)
+    check_flag("model.lean_steps", wanted)
+    return wanted
+
+
+def multi_turn(config: Config) -> dict[str, bool]:
+    """The `MULTI_TURN` options, wherever `config` keeps them."""
+    set_aside = config.get(OWN_MULTI_TURN) or {}
+    return {key: bool(config.get(key, set_aside.get(key))) for key in MULTI_TURN}
+
+
+def is_multi_turn(config: Config) -> bool:
+    return multi_turn(config)["use_multiturn_dataset"]
+
+
 def conditions_on_user_speech(config: Config) -> bool:
-    return bool(config.get("use_multiturn_dataset") and config.get("condition_on_user_speech"))
+    return is_multi_turn(config) and multi_turn(config)["condition_on_user_speech"]
 
 
 def switched_on(config: Config, keys: tuple[str, ...]) -> list[str]:
     return [key for key in keys if config.get(key)]
 
 
-def check_multi_turn_options(config: Config) -> None:
+def check_multi_turn_options(config: Config, *, is_saved: bool = False) -> None:
     """Refuse every option that would otherwise be ignored."""
     refused = switched_on(config, NOT_IMPLEMENTED)
+    if not is_saved:
+        refused += switched_on(config, NOT_IMPLEMENTED_IN_RECIPES)
+        refused += ["cas_encoder_n_layers"] if config.get("cas_encoder_n_layers", 1) != 1 else []
     datasets = {name: config[name] for name in ("train_ds", "validation_ds", "test_ds") if config.get(name)}
     refused += [
         f"{name}.load_normalized_text_percent"
@@ -84,8 +125,8 @@ def check_multi_turn_options(config: Config) -> None:
     if refused:
         raise InputError(f"{_named(refused)}: found only on NeMo's main branch and not implemented here; remove.")
 
-    if not config.get("use_multiturn_dataset"):
-        if idle := switched_on(config, MULTI_TURN):
+    if not is_multi_turn(config):
+        if idle := switched_on(multi_turn(config), MULTI_TURN):
             warnings.warn(f"{_named(idle)}: no effect without model.use_multiturn_dataset=true.", stacklevel=2)
         return
     if refused := switched_on(config, SINGLE_TURN_ONLY):

@@ -1,18 +1,21 @@
-"""When EasyMagpieTTS's codec and validation models are on the device."""
+"""When a TTS model's codec and validation models are on the device."""
 
+import functools
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from nemo.collections.tts.models import EasyMagpieTTSModel, EasyMagpieTTSModelOnlinePO
 from nemo.core.classes import ModelPT
 from nemo.utils import logging
 
 from nemo_ext.checks import check_flag
 from nemo_ext.errors import InputError
 from nemo_ext.offload import OffloadedModule, OffloadStats, format_bytes
-from nemo_ext.tts.auxiliary_models import AuxiliaryModelOffloader
+from nemo_ext.tts.auxiliary_models import AuxiliaryModelOffloader, thaw_buffers
 from nemo_ext.tts.batches import needs_codec
 from nemo_ext.tts.options import offload_options
+from nemo_ext.tts.stock import EasyMagpieTTSModel, EasyMagpieTTSModelOnlinePO, MagpieTTSModel, has_multi_turn
 
 
 class PlacementPolicy(Callback):
@@ -32,6 +35,8 @@ class PlacementPolicy(Callback):
         for name, value in self._switches.items():
             check_flag(name, value)
         self._offloader: AuxiliaryModelOffloader | None = None
+        self._reference: AuxiliaryModelOffloader | None = None  # Of preference optimization's frozen copy.
+        self._undo = ExitStack()
         self._in_training_batch = False
         self._epoch_needs_codec = False
         self._reported = OffloadStats()
@@ -41,18 +46,29 @@ class PlacementPolicy(Callback):
         """The moves of each offloaded model on this rank, in the trainer run that is under way."""
         return {held.name: held.stats for held in self._held}
 
+    def why_not_useful(self, trainer: Trainer) -> str | None:
+        """Why nothing would be offloaded in this trainer's run, or None."""
+        model = trainer.lightning_module
+        if not isinstance(model, EasyMagpieTTSModel | MagpieTTSModel):
+            return f"{type(model).__name__} is not an EasyMagpieTTSModel or a MagpieTTSModel"
+        if trainer.strategy.root_device.type == "cpu":
+            return "this run is on the CPU, so there is no device memory to free"
+        if not any(self._switches_for(model).values()):
+            return "it is switched off for each of this model's frozen models"
+        return None
+
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._release()
-        if not isinstance(pl_module, EasyMagpieTTSModel):
-            logging.info(f"Offloading does nothing: {type(pl_module).__name__} is not an EasyMagpieTTSModel.")
-            return
-        switches = offload_options(pl_module.cfg) | self._switches
-        device = trainer.strategy.root_device
-        if device.type == "cpu":
-            logging.info("Offloading does nothing: this run is on the CPU, so there is no device memory to free.")
+        self._prepare(pl_module, self._undo)
+        _warn_of_nemos_reader(pl_module)
+        if reason := self.why_not_useful(trainer):
+            logging.info(f"Offloading does nothing: {reason}.")
             return
         if AuxiliaryModelOffloader.holds(pl_module):
             return
+        switches, device = self._switches_for(pl_module), trainer.strategy.root_device
+        if isinstance(pl_module, EasyMagpieTTSModelOnlinePO) and not pl_module.reference_free:
+            self._take_from_reference(pl_module, device, switches)
         if switches["validation_models"] and isinstance(pl_module, EasyMagpieTTSModelOnlinePO):
             logging.info("The validation models stay on the device: online preference optimization trains on them.")
             switches["validation_models"] = False
@@ -62,7 +78,7 @@ class PlacementPolicy(Callback):
             pl_module.attach_validation_models(stage)
         self._offloader = AuxiliaryModelOffloader(pl_module, device)
         if switches["codec"]:
-            self._offloader.take_codec(lambda: self._fetch_codec(pl_module))
+            self._offloader.take_codec(functools.partial(self._fetch_codec, self._offloader, pl_module))
         if switches["validation_models"]:
             self._offloader.take_validation_models(self._refuse_use_in_training)
 
@@ -93,6 +109,7 @@ class PlacementPolicy(Callback):
         for held in self._validation_models:
             held.evict()
         self._evict_idle_codec()
+        thaw_buffers(pl_module)
 
     on_test_start = on_validation_start
     on_test_end = on_validation_end
@@ -132,19 +149,40 @@ class PlacementPolicy(Callback):
 
     @property
     def _held(self) -> list[OffloadedModule]:
-        return self._offloader.held if self._offloader else []
+        return [held for offloader in self._offloaders for held in offloader.held]
 
-    def _fetch_codec(self, model: LightningModule) -> None:
-        assert self._codec is not None
+    @property
+    def _offloaders(self) -> list[AuxiliaryModelOffloader]:
+        return [offloader for offloader in (self._offloader, self._reference) if offloader]
+
+    def _prepare(self, model: Any, undo: ExitStack) -> None:
+        """A subclass may change `model` here, before anything is taken from it. `undo` is closed when the run ends."""
+
+    def _switches_for(self, model: ModelPT) -> dict[str, bool]:
+        switches = offload_options(model.cfg) | self._switches
+        # A MagpieTTSModel has no validation models: those of its subclasses give rewards.
+        return switches if isinstance(model, EasyMagpieTTSModel) else switches | {"validation_models": False}
+
+    def _take_from_reference(self, model: Any, device: torch.device, switches: dict[str, bool]) -> None:
+        """The reference model never validates, and runs its codec only on a context that is not cached."""
+        self._reference = AuxiliaryModelOffloader(model._reference_model, device, suffix=" of the reference")
+        if switches["codec"]:
+            self._reference.take_codec(functools.partial(self._fetch_codec, self._reference, model))
+        if switches["validation_models"]:
+            self._reference.take_validation_models(self._refuse_use_in_training)
+
+    def _fetch_codec(self, offloader: AuxiliaryModelOffloader, model: LightningModule) -> None:
+        assert offloader.codec is not None
         if model.device.type != "cpu":
-            self._codec.upload()
-        elif self._codec.on_device:  # Lightning has taken the model off the device before the last hooks.
-            self._codec.evict()
+            offloader.codec.upload()
+        elif offloader.codec.on_device:  # Lightning has taken the model off the device before the last hooks.
+            offloader.codec.evict()
         self._epoch_needs_codec = self._epoch_needs_codec or self._in_training_batch
 
     def _evict_idle_codec(self) -> None:
-        if self._codec and self._codec.on_device and not self._epoch_needs_codec:
-            self._codec.evict()
+        for offloader in self._offloaders:
+            if offloader.codec and offloader.codec.on_device and not self._epoch_needs_codec:
+                offloader.codec.evict()
 
     def _refuse_use_in_training(self, held: OffloadedModule) -> None:
         # An ASR model would otherwise just run on the CPU, slowly and without a word.
@@ -155,8 +193,18 @@ class PlacementPolicy(Callback):
             )
 
     def _release(self) -> None:
-        offloader, self._offloader = self._offloader, None
+        offloaders, self._offloader, self._reference = self._offloaders, None, None
         self._in_training_batch = self._epoch_needs_codec = False
         self._reported = OffloadStats()
-        if offloader:
+        for offloader in offloaders:
             offloader.release()
+        self._undo.close()
+
+
+def _warn_of_nemos_reader(model: Any) -> None:
+    if isinstance(model, EasyMagpieTTSModel) and has_multi_turn(type(model)) and model.cfg.get("use_multiturn_dataset"):
+        logging.warning(
+            f"{type(model).__name__} reads conversations with NeMo's own dataset, which takes a cut without `task` "
+            "for plain TTS and silences its user. Cuts made for nemo_ext have no `task`: train on those with "
+            "nemo.collections.ext.OffloadedEasyMagpieTTSModel."
+        )

@@ -1,5 +1,6 @@
 """Putting turns, text and masks on the decoder's grid of steps. Tensors in, tensors out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -74,3 +75,32 @@ def after_user_turn(batch: Batch, turn: Tensor, steps: int, *, pad_id: int) -> d
         USER_TURN_LENGTHS: torch.tensor([turn.shape[1]], device=device),
         USER_TURN_PLACES: torch.tensor([[0, 0, turn.shape[1]]], device=device),
     }
+
+
+def within(lengths: Tensor, width: int) -> Tensor:
+    """`[batch, width]`, true before each row's length."""
+    return torch.arange(width, device=lengths.device) < lengths[:, None]
+
+
+def joined(parts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The valid steps of each (`[batch, steps, embedding]`, lengths) end to end, in the first one's dtype."""
+    total = torch.stack([lengths for _, lengths in parts]).sum(dim=0)
+    steps = torch.arange(int(total.max()), device=total.device)
+    source, end = steps, torch.zeros_like(total)
+    for part, lengths in parts:
+        end = end + lengths
+        source = source + (steps >= end[:, None]) * (part.shape[1] - lengths[:, None])  # Skip this part's padding.
+    return at_steps(torch.cat([part.to(parts[0][0].dtype) for part, _ in parts], dim=1), source), total
+
+
+def stacked(codes: Tensor, lengths: Tensor, factor: int, *, fill: int) -> tuple[Tensor, Tensor]:
+    """`[batch, codebooks, frames]` as `[batch, codebooks * factor, steps]`, with `fill` completing the last step."""
+    whole = pad(codes, (0, -codes.shape[2] % factor), value=fill)
+    return whole.unflatten(2, (-1, factor)).transpose(2, 3).flatten(1, 2), (lengths + factor - 1) // factor
+
+
+def bracketed_steps(codes: Tensor, lengths: Tensor, bos_id: int, eos_id: int, factor: int) -> tuple[Tensor, Tensor]:
+    """`stacked`, after a whole step of BOS and with an EOS after each row's last frame."""
+    codes = pad(codes, (0, 1))
+    codes = codes.masked_fill(torch.arange(codes.shape[2], device=codes.device) == lengths[:, None, None], eos_id)
+    return stacked(pad(codes, (factor, 0), value=bos_id), lengths + factor + 1, factor, fill=eos_id)

@@ -1,32 +1,36 @@
-"""Multi-turn EasyMagpieTTS on NeMo 3.0.0: the decoder hears the user while it speaks for the agent.
+"""Multi-turn EasyMagpieTTS: the decoder hears the user while it speaks for the agent.
 
 Time is counted in steps of `frame_stacking_factor` codec frames. The decoder slot that holds the agent's step `t`, and
 predicts step `t + 1`, also gets the user's step `t`, embedded by the same audio embeddings. There are no new weights.
 
 Stock's methods pass nothing of ours down to the ones they call, so the batch in hand waits in `_dialogue`.
+
+A later NeMo gives the same option names another meaning, with one more text token and its own reader. There the options
+move to a section of ours before NeMo sees them, so that it builds and runs the single-turn model that this one extends.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from nemo.collections.common.data.lhotse import get_lhotse_dataloader_from_config
-from nemo.collections.tts.models import EasyMagpieTTSModel
 from omegaconf import DictConfig, open_dict
 from torch import Tensor
 
 from nemo_ext.errors import InputError
 from nemo_ext.plumbing.attributes import overridden
-from nemo_ext.tts import options
-from nemo_ext.tts.batches import USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS, Batch, holds_user_turn
+from nemo_ext.tts import options, similarity
+from nemo_ext.tts.batches import UNCACHED_CONTEXT, Batch
 from nemo_ext.tts.conversation_dataset import ConversationDataset
-from nemo_ext.tts.timeline import after_user_turn, at_steps, delayed, place_turns, supervised_steps
-
-_SILENCE_STEPS = 16  # Enough for the middle one to be clear of the codec's edge effects.
+from nemo_ext.tts.lean import LeanEasyMagpieTTSModel
+from nemo_ext.tts.stock import EasyMagpieTTSModel, has_multi_turn
+from nemo_ext.tts.timeline import after_user_turn, at_steps, delayed, supervised_steps, within
+from nemo_ext.tts.user_audio import has_context, samples_per_step, silent_step, user_channel, with_all_contexts
 
 
 @dataclass
@@ -37,23 +41,34 @@ class _Dialogue:
     silence: Tensor | None = None  # The stacked codes of one silent step.
 
 
-class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
-    """Adds `use_multiturn_dataset` and its companions. With that option off, every method is stock's."""
+class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
+    """Adds `use_multiturn_dataset` and its companions. With that option off, it changes nothing."""
 
     _dialogue: _Dialogue | None = None
     _opening_turn: Tensor | None = None
 
     def __init__(self, cfg: DictConfig, trainer: Trainer | None = None) -> None:
-        options.check_multi_turn_options(cfg)
+        options.check_multi_turn_options(cfg, is_saved=self._is_model_being_restored())
+        if has_multi_turn(EasyMagpieTTSModel):
+            cfg = _with_options_set_aside(cfg)
         super().__init__(cfg=cfg, trainer=trainer)
 
     @property
     def _is_multi_turn(self) -> bool:
-        return bool(self.cfg.get("use_multiturn_dataset"))
+        return options.is_multi_turn(self.cfg)
 
     @property
-    def _samples_per_step(self) -> int:
-        return self.codec_model_samples_per_frame * self.frame_stacking_factor
+    def _loss_mask(self) -> Tensor | None:
+        return self._dialogue.loss_mask if self._dialogue else None
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> Any:
+        table = state_dict.get("text_embedding.weight")
+        if self._is_multi_turn and table is not None and len(table) == self.cfg_unk_token_id + 2:
+            raise InputError(
+                "these weights have one more text token, as NeMo's own multi-turn EasyMagpieTTS does, and that model "
+                "hears and ends turns in another way. Load them into NeMo's EasyMagpieTTSModel."
+            )
+        return super().load_state_dict(state_dict, strict)
 
     def get_lhotse_dataloader(self, dataset_cfg: DictConfig, mode: str = "train") -> Any:
         if not self._is_multi_turn:
@@ -73,12 +88,22 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
     # Training and validation
 
     def training_step(self, batch: Batch, batch_idx: int) -> Any:
-        with self._conditioned_on_user(batch):
+        with self._conditioned_on_user(batch) as batch:
             return super().training_step(batch, batch_idx)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Any:
-        with self._conditioned_on_user(batch):
-            return super().validation_step(batch, batch_idx)
+        with self._conditioned_on_user(batch) as batch:
+            output = super().validation_step(batch, batch_idx)
+        if self._is_multi_turn and self.run_val_inference:
+            folder, stem = Path(self.trainer.log_dir, "val_audios"), f"rank{self.global_rank}_batch{batch_idx}"
+            reports = [folder / f"{stem}_idx{row}_metrics.json" for row in range(len(batch["text"]))]
+            similarity.keep_scores_with_context(output, reports, has_context(self, batch))
+        return output
+
+    def on_validation_epoch_end(self) -> None:
+        if self._is_multi_turn and self.run_val_inference:
+            similarity.share_score(self, self.validation_step_outputs)
+        super().on_validation_epoch_end()
 
     def prepare_text_channel_embeddings(self, text: Tensor, text_lens: Tensor, delay: Tensor, **rest: Any) -> Any:
         channel, lengths = super().prepare_text_channel_embeddings(text, text_lens, delay, **rest)
@@ -86,26 +111,26 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
             channel = channel * delayed(text != self.tokenizer.pad, delay, channel.shape[1]).unsqueeze(-1)
         return channel, lengths
 
-    def prepare_audio_channel_embeddings(self, audio_codes: Tensor, audio_codes_lens: Tensor, delay: Tensor) -> Any:
-        channel, lengths, targets, target_lengths = super().prepare_audio_channel_embeddings(
-            audio_codes, audio_codes_lens, delay
+    def prepare_audio_channel_embeddings(
+        self, audio_codes: Tensor, audio_codes_lens: Tensor, delay: Tensor, **rest: Any
+    ) -> Any:
+        channel, lengths, targets, target_lengths, *more = super().prepare_audio_channel_embeddings(
+            audio_codes, audio_codes_lens, delay, **rest
         )
         dialogue = self._dialogue
         if dialogue and dialogue.user_channel is not None:
             heard = delayed(dialogue.user_channel, delay + 1, channel.shape[1])  # One more for the BOS slot.
-            channel = (
-                channel + heard * (torch.arange(channel.shape[1], device=lengths.device) < lengths[:, None])[..., None]
-            )
-        if dialogue and self.cfg.get("mask_user_on_loss"):
+            channel = channel + heard * within(lengths, channel.shape[1])[..., None]
+        if dialogue and options.multi_turn(self.cfg)["mask_user_on_loss"]:
             if dialogue.batch.get("agent_mask") is None:
                 raise InputError("model.mask_user_on_loss needs `agent_mask`, [batch, steps], in every batch.")
             dialogue.loss_mask = supervised_steps(dialogue.batch["agent_mask"], target_lengths, targets.shape[2])
-        return channel, lengths, targets, target_lengths
+        return channel, lengths, targets, target_lengths, *more
 
-    def compute_loss(self, logits: Tensor, audio_codes: Tensor, audio_codes_lens: Tensor) -> Any:
-        mask = self._dialogue.loss_mask if self._dialogue else None
-        if mask is None:
-            return super().compute_loss(logits, audio_codes, audio_codes_lens)
+    def compute_loss(self, logits: Tensor, audio_codes: Tensor, audio_codes_lens: Tensor, **rest: Any) -> Any:
+        mask = self._loss_mask
+        if mask is None or self._lean:  # The lean loss reads the mask itself.
+            return super().compute_loss(logits, audio_codes, audio_codes_lens, **rest)
         # Stock's loss is a mean over steps, so the supervised ones can be given to it as one long row.
         loss, _ = super().compute_loss(logits[mask][None], audio_codes.transpose(0, 1)[:, mask][None], mask.sum()[None])
         return loss, mask.unsqueeze(1).expand_as(audio_codes)
@@ -121,11 +146,11 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
                 "user_audio_file_path needs a model trained with use_multiturn_dataset and condition_on_user_speech."
             )
         turn = self._load_audio_for_inference(user_audio_file_path, self.sample_rate)
-        if turn.shape[1] < self._samples_per_step:
-            raise InputError(f"{user_audio_file_path} is shorter than one step ({self._samples_per_step} samples).")
+        if turn.shape[1] < samples_per_step(self):
+            raise InputError(f"{user_audio_file_path} is shorter than one step ({samples_per_step(self)} samples).")
         with overridden(self, "_opening_turn", turn):
             audio, lengths = super().do_tts(*args, **kwargs)
-        waited = self._steps_of(turn) * self._samples_per_step * self.output_sample_rate // self.sample_rate
+        waited = self._steps_of(turn) * samples_per_step(self) * self.output_sample_rate // self.sample_rate
         return audio[:, waited:], (lengths - waited).clamp(min=0)
 
     def infer_batch(self, batch: Batch, max_decoder_steps: int = 500, *args: Any, **kwargs: Any) -> Any:
@@ -137,10 +162,10 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
         elif self._dialogue:
             # Validation's fixed limit suits one utterance and would cut a conversation short.
             max_decoder_steps += batch["text"].shape[1]
-        with torch.no_grad(), self._conditioned_on_user(batch):
+        with torch.no_grad(), self._conditioned_on_user(batch) as batch:
             return super().infer_batch(batch, max_decoder_steps, *args, **kwargs)
 
-    def _prepare_streaming_input(self, state: Any, text_tokens: Tensor | None, force_dropout_text: bool) -> Any:
+    def _prepare_streaming_input(self, state: Any, text_tokens: Tensor | None, *args: Any, **kwargs: Any) -> Any:
         if self._is_multi_turn and text_tokens is not None:
             # Stock stops reading text at the first EOS, but here every turn ends with one.
             state.text_finished = text_tokens == self.tokenizer.pad
@@ -149,7 +174,7 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
                     state.text_tokens_seen >= self._dialogue.batch["text_lens"]
                 )
         inputs, needs_context, needs_phoneme, needs_audio = super()._prepare_streaming_input(
-            state, text_tokens, force_dropout_text
+            state, text_tokens, *args, **kwargs
         )
         if self._dialogue and self._dialogue.user_channel is not None:
             heard = at_steps(self._dialogue.user_channel, state.audio_steps[:, None] - 1) * needs_audio[:, None, None]
@@ -166,45 +191,29 @@ class UserSpeechEasyMagpieTTSModel(EasyMagpieTTSModel):
         step = state.audio_steps[:, None] - 1  # Stock has counted the step in hand already.
         waiting = at_steps(~dialogue.batch["agent_mask"].bool(), step) & (step < dialogue.batch["text_lens"][:, None])
         if dialogue.silence is None:
-            quiet = torch.zeros(1, _SILENCE_STEPS * self._samples_per_step, device=sampled.device)
-            lengths = torch.tensor([quiet.shape[1]], device=sampled.device)
-            dialogue.silence = self._stacked_codes(quiet, lengths)[0][:, :, _SILENCE_STEPS // 2]
+            dialogue.silence = silent_step(self, sampled.device)
         return torch.where(waiting, dialogue.silence, sampled), torch.where(waiting, dialogue.silence, likeliest)
 
-    # The user's channel
-
     @contextmanager
-    def _conditioned_on_user(self, batch: Batch) -> Iterator[None]:
+    def _conditioned_on_user(self, batch: Batch) -> Iterator[Batch]:
+        if UNCACHED_CONTEXT in batch:
+            batch = with_all_contexts(self, batch)
         dialogue = self._dialogue
-        if self._is_multi_turn and not (dialogue and dialogue.batch is batch):
-            dialogue = _Dialogue(batch, self._user_channel(batch))
+        # Validation generates from a copy of its batch, whose user is encoded already.
+        if self._is_multi_turn and not (dialogue and dialogue.batch["text"] is batch["text"]):
+            heard = user_channel(self, batch) if options.conditions_on_user_speech(self.cfg) else None
+            dialogue = _Dialogue(batch, heard)
         with overridden(self, "_dialogue", dialogue):
-            yield
-
-    def _user_channel(self, batch: Batch) -> Tensor | None:
-        if not (options.conditions_on_user_speech(self.cfg) and holds_user_turn(batch)):
-            return None
-        codes, lengths = self._stacked_codes(batch[USER_TURNS], batch[USER_TURN_LENGTHS])
-        return place_turns(
-            self.embed_audio_tokens(codes),
-            lengths,
-            batch[USER_TURN_PLACES],
-            rows=len(batch["text"]),
-            samples_per_step=self._samples_per_step,
-        )
-
-    def _stacked_codes(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        codes, lengths = self._codec_helper.audio_to_codes(audio.to(self._codec_model.dtype), lengths)
-        if self._codec_converter is not None:
-            codes = self._codec_converter.convert_original_to_new(audio_tokens=codes, audio_lens=lengths)
-        return self.stack_codes(
-            codes.long(),
-            lengths,
-            self.audio_bos_id,
-            self.audio_eos_id,
-            self.frame_stacking_factor,
-            self.num_audio_codebooks,
-        )
+            yield batch
 
     def _steps_of(self, audio: Tensor) -> int:
-        return -(-audio.shape[-1] // self._samples_per_step)
+        return -(-audio.shape[-1] // samples_per_step(self))
+
+
+def _with_options_set_aside(cfg: DictConfig) -> DictConfig:
+    cfg, chosen = copy.deepcopy(cfg), options.multi_turn(cfg)
+    with open_dict(cfg):
+        for key in chosen:
+            cfg.pop(key, None)
+        cfg[options.OWN_MULTI_TURN] = chosen
+    return cfg

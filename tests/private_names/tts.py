@@ -12,6 +12,11 @@ NAMES = [
     (_INFERENCE, "EasyMagpieTTSInferenceModel._codec_helper"),
     (_INFERENCE, "EasyMagpieTTSInferenceModel._codec_model"),
     (_INFERENCE, "EasyMagpieTTSInferenceModel._load_audio_for_inference"),
+    (_INFERENCE, "EasyMagpieTTSInferenceModel._lt_helper"),
+    (_INFERENCE, "EasyMagpieTTSInferenceModel._predict_phoneme_tokens"),
+    (f"{_EMTTS}_preference_optimization", "EasyMagpieTTSModelOnlinePO._reference_model"),
+    ("torch", "ops.aten._index_put_impl_"),
+    ("torch", "ops.aten._unique2"),
     (_INFERENCE, "EasyMagpieTTSInferenceModel._predict_audio_codes"),
     (_INFERENCE, "EasyMagpieTTSInferenceModel._prepare_streaming_input"),
 ]

@@ -30,7 +30,9 @@ CONTENDERS = {
 
 def results_of(kind, callbacks, device, folder, options, raw_keys, *, reseed=False, **trainer_options):
     # Guidance dropout and sampling draw random numbers, so a disturbed generator shows too.
-    model = build_model(kind, run_val_inference=True, cfg_unconditional_prob=0.3, generated_steps=4, **options)
+    model = build_model(
+        kind, run_val_inference=True, cfg_unconditional_prob=0.3, generated_steps=4, lean_steps=False, **options
+    )
     training = [make_batch(seed, raw=raw) for seed, raw in enumerate(raw_keys)]
     validation = [{**make_batch(9, raw=raw_keys[-1]), "languages": ["en", "de"]}]
     witness = Witness()

@@ -387,7 +387,7 @@ def test_the_callback_leaves_other_models_alone(tmp_path):
     trainer = make_trainer(tmp_path, callbacks=[OffloadAuxiliaryModels()], limit_train_batches=1, limit_val_batches=1)
     with nemo_log() as lines:
         trainer.fit(BoringModel())
-    assert lines == ["Offloading does nothing: BoringModel is not an EasyMagpieTTSModel."]
+    assert lines == ["Offloading does nothing: BoringModel is not an EasyMagpieTTSModel or a MagpieTTSModel."]
 
 
 def test_the_callback_refuses_multi_turn_on_a_class_that_would_ignore_it(tmp_path):
@@ -397,5 +397,5 @@ def test_the_callback_refuses_multi_turn_on_a_class_that_would_ignore_it(tmp_pat
 
 
 def test_a_switch_that_is_not_a_boolean_is_refused():
-    with pytest.raises(InputError, match="codec is 'no'; give true or false"):
+    with pytest.raises(InputError, match="codec='no' is not valid; use true or false"):
         OffloadAuxiliaryModels(codec="no")

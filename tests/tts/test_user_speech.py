@@ -8,7 +8,7 @@ import torch
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.errors import InputError
-from nemo_ext.tts.model import has_multi_turn
+from nemo_ext.tts.stock import has_multi_turn
 from tests.support.simulated_device_or_cuda import on_second_device
 from tests.support.tiny_emtts import (
     CONVERTER,

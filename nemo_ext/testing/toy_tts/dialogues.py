@@ -13,10 +13,11 @@ import soundfile
 import torch
 from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.cut import Cut
-from nemo.collections.tts.models import AudioCodecModel
 from torch import Tensor
 
 from nemo_ext.testing.toy_tts.models import SAMPLE_RATE, SAMPLES_PER_FRAME, tiny_codec, write_models
+from nemo_ext.tts.options import conditions_on_user_speech
+from nemo_ext.tts.stock import AudioCodecModel
 
 TONES = (200, 350, 500, 650)  # Hz. Whole periods fit in a frame, so every frame of a tone gets the same code.
 REPLY_TEXT = "yes"
@@ -65,7 +66,7 @@ def ask(model: Any, folder: Path, rounds: int = 3) -> list[tuple[int, int | None
     for index in range(rounds * len(TONES)):
         asked, question = index % len(TONES), folder / f"{index}-user.wav"
         soundfile.write(question, hum(asked, 4 + index // len(TONES) % 3).numpy(), SAMPLE_RATE)
-        user_turn = {"user_audio_file_path": str(question)} if model.cfg.condition_on_user_speech else {}
+        user_turn = {"user_audio_file_path": str(question)} if conditions_on_user_speech(model.cfg) else {}
         audio, lengths = model.do_tts(
             REPLY_TEXT,
             str(context),

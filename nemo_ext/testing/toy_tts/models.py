@@ -1,16 +1,17 @@
 """The smallest real NeMo models that EasyMagpieTTS can be built around."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from nemo.collections.asr.models import EncDecCTCModel, EncDecSpeakerLabelModel
-from nemo.collections.tts.models import AudioCodecModel
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from transformers import Qwen2Config
 
 from nemo_ext.formats.files import recipe_path
+from nemo_ext.tts.stock import AudioCodecModel
 
 SAMPLE_RATE = 16_000
 SAMPLES_PER_FRAME = 320
@@ -63,7 +64,9 @@ def random_codes_batch(rows: int = 2, frames: int = 12, seed: int = 0) -> dict[s
     return batch
 
 
-def tiny_codec(sounds: Tensor | None = None) -> AudioCodecModel:
+def tiny_codec(
+    sounds: Tensor | None = None, *, codebooks: int = CODEBOOKS, levels: Sequence[int] = (10, 10)
+) -> AudioCodecModel:
     """A codec with random weights whose codes tell `sounds` (`[count, samples]`, noise by default) apart."""
     blocks = {"resblock_kernel_sizes": [3], "resblock_dilation_sizes": [1]}
     config = {
@@ -75,7 +78,7 @@ def tiny_codec(sounds: Tensor | None = None) -> AudioCodecModel:
         "audio_encoder": {
             "_target_": _CODEC_MODULES + "HiFiGANEncoder",
             "down_sample_rates": [4, 8, 10],
-            "encoded_dim": 2 * CODEBOOKS,
+            "encoded_dim": len(levels) * codebooks,
             "base_channels": 2,
             "out_kernel_size": 1,
             **blocks,
@@ -83,15 +86,15 @@ def tiny_codec(sounds: Tensor | None = None) -> AudioCodecModel:
         "audio_decoder": {
             "_target_": _CODEC_MODULES + "HiFiGANDecoder",
             "up_sample_rates": [10, 8, 4],
-            "input_dim": 2 * CODEBOOKS,
+            "input_dim": len(levels) * codebooks,
             "base_channels": 32,
             "in_kernel_size": 1,
             **blocks,
         },
         "vector_quantizer": {
             "_target_": _CODEC_MODULES + "GroupFiniteScalarQuantizer",
-            "num_groups": CODEBOOKS,
-            "num_levels_per_group": [10, 10],
+            "num_groups": codebooks,
+            "num_levels_per_group": list(levels),
         },
         "generator_loss": {"_target_": _CODEC_LOSSES + "GeneratorSquaredLoss"},
         "discriminator_loss": {"_target_": _CODEC_LOSSES + "DiscriminatorSquaredLoss"},

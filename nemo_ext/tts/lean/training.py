@@ -1,0 +1,151 @@
+"""The small methods under stock's `process_batch`, made to skip what a training step throws away."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.tts.batches import Batch
+from nemo_ext.tts.lean.inputs import LeanInputs
+from nemo_ext.tts.lean.local_transformer import teacher_forced_logits
+from nemo_ext.tts.timeline import at_steps, delayed, within
+
+
+@dataclass
+class _Step:
+    """What one training step's methods tell each other, since stock passes nothing of ours between them."""
+
+    text_width: int
+    latest_start: int = 0  # No channel starts later.
+    phoneme_targets: int = 0
+    audio_targets: int = 0
+    audio_target_lengths: Tensor | None = None
+    supervised: tuple[Tensor, ...] = ()  # The row and the step of each audio target that counts.
+
+
+class LeanTraining(LeanInputs):
+    """Within `training_step`, widths come from shapes, and the audio heads get one row of the supervised steps alone.
+
+    Called from anywhere else, each method returns tensors of stock's shapes.
+    """
+
+    _step: _Step | None = None
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        with (
+            overridden(self, "_step", _Step(text_width=batch["text"].shape[1])),
+            overridden(self.model, "_lt_helper", SimpleNamespace(compute_logits=self._local_logits)),
+            overridden(self.model, "forward", functools.partial(_trimmed, self.model.forward)),
+            self._spelled_once(batch["text"], batch["context_text_tokens"]),
+        ):
+            return self._stock("training_step")(batch, batch_idx)
+
+    def prepare_context_tensors(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        prepared = super().prepare_context_tensors(*args, **kwargs)
+        if self._step:
+            mode = kwargs["training_mode"]
+            wait = mode.streaming_speech_delay + (self._step.text_width if mode.text_input_mode == "full" else 0)
+            self._step.latest_start = prepared[0].shape[1] + max(wait, mode.streaming_phonemes_delay)
+        return prepared
+
+    def prepare_text_channel_embeddings(
+        self, text: Tensor, text_lens: Tensor, delay: Tensor, dropout_text_input: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        return self._channel(self.model.embed_text_tokens(text, text_lens), text_lens, delay, dropout_text_input)
+
+    def prepare_phoneme_channel_embeddings(
+        self,
+        phoneme_tokens: Tensor,
+        phoneme_tokens_lens: Tensor,
+        delay: Tensor,
+        apply_corruption: bool = False,
+        dropout_complete_phoneme_channel: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, str | None]:
+        model, ids = self.model, self.model.phoneme_tokenizer
+        clean, lengths = model.stack_codes(
+            phoneme_tokens[:, None],
+            phoneme_tokens_lens,
+            ids.bos_token_id,
+            ids.eos_token_id,
+            model.phoneme_stacking_factor,
+            1,
+        )
+        fed, corruption = model.corrupt_stacked_phoneme_tokens(clean, lengths) if apply_corruption else (clean, None)
+        if self._step:
+            self._step.phoneme_targets = clean.shape[2] - 1
+        channel = self._channel(model.embed_phoneme_tokens(fed), lengths, delay, dropout_complete_phoneme_channel)
+        return *channel, fed, lengths, clean, corruption
+
+    def prepare_audio_channel_embeddings(
+        self, audio_codes: Tensor, audio_codes_lens: Tensor, delay: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        model = self.model
+        codes, steps = self._audio_steps(audio_codes, audio_codes_lens, model.audio_bos_id, model.audio_eos_id)
+        targets, lengths = codes[:, :, 1:], steps - 1
+        if self._step:
+            self._step.audio_targets, self._step.audio_target_lengths = targets.shape[2], lengths
+        return *self._channel(model.embed_audio_tokens(codes[:, :, :-1]), lengths, delay), targets, lengths
+
+    def slice_sequence_embeddings(
+        self, sequence_embeddings: Tensor, context_lens: Tensor, target_lens: Tensor
+    ) -> Tensor:
+        step = self._step
+        if step is None:
+            return self._stock("slice_sequence_embeddings")(sequence_embeddings, context_lens, target_lens)
+        if target_lens is not step.audio_target_lengths:
+            offsets = torch.arange(step.phoneme_targets, device=context_lens.device)
+            return at_steps(sequence_embeddings, context_lens[:, None] + offsets)
+        rows, steps = step.supervised = self._audio_mask(target_lens, step.audio_targets).nonzero(as_tuple=True)
+        return sequence_embeddings[rows, context_lens[rows] + steps][None]
+
+    def compute_loss(self, logits: Tensor, audio_codes: Tensor, audio_codes_lens: Tensor) -> tuple[Tensor, Tensor]:
+        mask = self._audio_mask(audio_codes_lens, audio_codes.shape[2])
+        if self._step:
+            loss = self._step_losses(logits, self._supervised(audio_codes)).mean()
+        else:
+            loss = self._masked_loss(logits, audio_codes, mask)
+        return loss, mask[:, None].expand_as(audio_codes)
+
+    def compute_phoneme_loss(
+        self, logits: Tensor, phoneme_tokens: Tensor, phoneme_tokens_lens: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        mask = within(phoneme_tokens_lens, phoneme_tokens.shape[2])
+        return self._masked_loss(logits, phoneme_tokens, mask), mask
+
+    def _channel(
+        self, embedded: Tensor, lengths: Tensor, delay: Tensor, dropped: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        ends = delay.long() + lengths
+        width = self._step.latest_start + embedded.shape[1] if self._step else int(ends.max())
+        # Dropped by a product, so that its weights get gradients of zero as in stock, and the optimizer decays them.
+        kept = within(lengths * (not dropped), embedded.shape[1])
+        return delayed(embedded * kept[..., None], delay, width).to(torch.get_default_dtype()), ends
+
+    def _audio_mask(self, lengths: Tensor, width: int) -> Tensor:
+        chosen = getattr(self.model, "_loss_mask", None)  # A multi-turn model may leave out the user's steps.
+        return within(lengths, width) if chosen is None else chosen
+
+    def _supervised(self, codes: Tensor) -> Tensor:
+        assert self._step is not None
+        return codes.transpose(1, 2)[self._step.supervised]
+
+    def _local_logits(self, hidden: Tensor, codes: Tensor, targets_offset_by_one: bool) -> Tensor:
+        return teacher_forced_logits(self.model, hidden.squeeze(0), self._supervised(codes))[None]
+
+    def _masked_loss(self, logits: Tensor, codes: Tensor, mask: Tensor) -> Tensor:
+        return (self._step_losses(logits, codes.transpose(1, 2)) * mask).sum() / mask.sum()
+
+    def _step_losses(self, logits: Tensor, codes: Tensor) -> Tensor:
+        """The mean over the last axis of `codes`. One call, since each slice of `logits` costs a whole gradient."""
+        losses = self.model.cross_entropy_loss(logits.reshape(codes.numel(), -1), codes.flatten().long())
+        return losses.view(codes.shape).mean(dim=-1)
+
+
+def _trimmed(forward: Callable[..., Any], inputs_embeds: Tensor, attention_mask: Tensor) -> Any:
+    """The channels are as wide as they could be; the decoder gets only the steps that some row uses."""
+    return forward(inputs_embeds=inputs_embeds[:, : attention_mask.shape[1]], attention_mask=attention_mask)
