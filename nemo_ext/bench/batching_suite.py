@@ -29,13 +29,16 @@ def run_suite(
     print(f"{report.hardware(device)}\n")
     paddings = [batching_plans.measure_padding(profile) for profile in batching_plans.PROFILES]
     planning = batching_plans.measure_planning(planned)
-    print(f"{batching_plans.describe(paddings, planning)}\n", flush=True)
+    plan_tables = batching_plans.describe(paddings, planning)
+    print(f"{plan_tables}\n", flush=True)
 
     import_nemo_quietly()
     from nemo_ext.bench import batching
 
     timing.keep_allocator_warm()
     runs = batching.measure(manifest, batchings=[*dict.fromkeys(batchings), "default"], device=device, **training)
-    print(batching.describe(runs))
+    training_table = batching.describe(runs)
+    print(training_table)
     if json:
-        report.write_json(json, {"padding": paddings, "planning": planning, "training": runs}, device)
+        results = {"padding": paddings, "planning": planning, "training": runs}
+        report.write_json(json, results, device, tables=f"{plan_tables}\n\n{training_table}")

@@ -37,6 +37,7 @@ def run_suite(
         from nemo_ext.bench import prefetch_nemo
 
         timings.append(prefetch_nemo.measure(manifest, device, rounds=rounds, batches=batches))
-    print(prefetch.describe(timings))
+    tables = prefetch.describe(timings)
+    print(tables)
     if json:
-        report.write_json(json, timings, device)
+        report.write_json(json, timings, device, tables=tables)
