@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from nemo.utils import logging
 
 from nemo_ext.callbacks.evaluation.sharding import check_loader, shard
 from nemo_ext.callbacks.trainer.checkpoint import restart_validation
@@ -24,16 +25,20 @@ class ExactEvaluation(LoaderCallback):
     """
 
     layer = Layer.BATCHING
+    serves = "validation or test data"
 
     def __init__(self) -> None:
         self._evaluation: _Evaluation | None = None
+        self._is_announced = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The first validation may be hours away.
-        if trainer.enable_validation:
-            for loader in validation_loaders(trainer):
-                _check_model(trainer, "val")
-                check_loader(loader)
+        loaders = validation_loaders(trainer) if trainer.enable_validation else []
+        if not loaders:
+            self.explain_idleness("this fit does not validate; see model.validation_ds and trainer.limit_val_batches")
+        for loader in loaders:
+            _check_model(trainer, "val")
+            check_loader(loader)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         restart_validation(checkpoint)
@@ -42,7 +47,11 @@ class ExactEvaluation(LoaderCallback):
         if trainer.training or trainer.predicting:
             return loader
         _check_model(trainer, "test" if trainer.testing else "val")
-        return shard(trainer, loader)
+        own_part = shard(trainer, loader)
+        if not self._is_announced:
+            self._is_announced = True
+            logging.info("ExactEvaluation is on: validation and test metrics count each utterance once.")
+        return own_part
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluation = _Evaluation(_scorer_for(pl_module, "val"), flattened(trainer.val_dataloaders))
@@ -70,10 +79,9 @@ class ExactEvaluation(LoaderCallback):
     def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._replace(trainer, pl_module.test_step_outputs)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        super().on_exception(trainer, pl_module, exception)
+    def release(self, trainer: Trainer) -> None:
         if self._evaluation is not None:
-            self._evaluation.close()
+            self._evaluation.abandon()
             self._evaluation = None
 
     def _replace(self, trainer: Trainer, step_outputs: list[Any]) -> None:
@@ -106,6 +114,13 @@ class _Evaluation:
 
     def close(self) -> None:
         self._undo.close()
+
+    def abandon(self) -> None:
+        """The outputs so far hold dummies and other reductions, and NeMo would average them into its next pass."""
+        self.close()
+        model = self._scorer.model
+        outputs = model.validation_step_outputs if self._scorer.prefix == "val" else model.test_step_outputs
+        outputs[:] = [[] for _ in self._shards] if len(self._shards) > 1 else []
 
 
 def _scorer_for(model: LightningModule, prefix: str) -> Scorer:

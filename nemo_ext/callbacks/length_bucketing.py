@@ -1,6 +1,7 @@
 """Training batches of similar length."""
 
 import os
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,19 +10,21 @@ from lightning.pytorch.trainer.states import TrainerFn
 from nemo.core import ModelPT
 from nemo.utils import logging
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
 from nemo_ext.callbacks import loader_inspection as inspection
-from nemo_ext.callbacks.bucketing.loss_weights import StepWeights, why_not_weighted
-from nemo_ext.callbacks.bucketing.schedule import clear_schedule_length, set_schedule_length
-from nemo_ext.callbacks.trainer.checkpoint import Position, align_progress, callback_state, has_progress
+from nemo_ext.callbacks.bucketing.bookmark import Bookmark, Order
+from nemo_ext.callbacks.bucketing.loss_weights import LossWeighting, why_not_weighted
+from nemo_ext.callbacks.bucketing.planning import plan_for, refusal
+from nemo_ext.callbacks.bucketing.schedule import is_estimated, schedule_length
+from nemo_ext.callbacks.trainer.checkpoint import callback_state, has_progress
+from nemo_ext.callbacks.trainer.graphs import captures_whole_steps
 from nemo_ext.callbacks.trainer.hook import Layer, LoaderCallback
+from nemo_ext.callbacks.trainer.loops import discard_training_loaders, positioning_each_epoch
 from nemo_ext.callbacks.trainer.ranks import gathered, require_ddp
 from nemo_ext.callbacks.trainer.sources import training_loaders
 from nemo_ext.data.batch_plan import BatchPlan, check_plan_options
 from nemo_ext.data.bucketed_loader import BucketedLoader
-from nemo_ext.errors import InputError, cannot_serve
-from nemo_ext.families import family_of
+from nemo_ext.errors import InputError
 
 _STATE_VERSION = 1
 
@@ -39,141 +42,144 @@ class LengthBucketing(LoaderCallback):
     """
 
     layer = Layer.BATCHING
+    serves = "training loader, and only those are bucketed"
 
     def __init__(self, batch_duration: float | None = None, num_buckets: int | None = None, seed: int | None = None):
         check_plan_options(batch_duration, num_buckets, seed)
         self.batch_duration, self.num_buckets, self.seed = batch_duration, num_buckets, seed
         self._plan: BatchPlan | None = None
-        self._planned_dataset: Any = None
+        self._planned_loader: Any = None
         self._fingerprint: int | None = None
         self._run_seed = 0
-        self._resume_at: Position | None = None
+        self._awaits_loader = False
         self._loader: BucketedLoader | None = None
-        self._weights: StepWeights | None = None
-        self._schedule_is_set = False
+        self._bookmark = Bookmark()
+        self._weighting = LossWeighting()
+        self._until_fit_starts, self._until_fit_ends = ExitStack(), ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage != TrainerFn.FITTING:
             return
-        self._fingerprint = self._resume_at = None
+        self.release(trainer)
+        self._fingerprint, self._bookmark = None, Bookmark()
+        seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())) if self.seed is None else self.seed
+        self._run_seed = gathered(trainer, seed)[0]
         _set_up_deferred_data(trainer, pl_module)
         loaders = training_loaders(trainer)
-        if loaders and all(map(inspection.lhotse_parts, loaders)):
-            logging.warning(
-                "LengthBucketing leaves the training loader alone: lhotse does its own bucketing, which "
-                "train_ds.use_bucketing=true turns on."
-            )
-        elif len(loaders) > 1:
-            raise _refusal(f"there are {len(loaders)} training loaders, and it plans the epoch of one")
-        elif loaders:
-            require_ddp(trainer, "LengthBucketing")
-            if trainer.overfit_batches:  # type: ignore[attr-defined]
-                raise _refusal("trainer.overfit_batches needs the same batches every epoch")
-            if trainer.world_size > 1 and (reason := why_not_weighted(pl_module)):
-                raise _refusal(reason)
-            seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())) if self.seed is None else self.seed
-            self._run_seed = gathered(trainer, seed)[0]
-            plan = self._make_plan(trainer, loaders[0])
-            self._schedule_is_set = set_schedule_length(trainer, pl_module, len(plan))
+        self._awaits_loader = not loaders  # The model's own `setup`, which comes next, may build one.
+        if (plan := self._take_over(trainer, loaders)) is not None:
+            self._until_fit_starts.enter_context(schedule_length(trainer, pl_module, len(plan)))
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._take_over_late_loader(trainer)
+        if self._plan is None or not has_progress(checkpoint):
+            return
+        state = callback_state(checkpoint, self.state_key)
+        if state.get("version", _STATE_VERSION) > _STATE_VERSION:
+            raise InputError("The checkpoint's LengthBucketing state is from a later nemo_ext; upgrade nemo_ext.")
+        if self.seed is None and state.get("seed") is not None:
+            self._run_seed = state["seed"]
+        self._bookmark.restore(trainer, checkpoint, state)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._release_schedule(pl_module)
+        self._until_fit_starts.close()
+        self._take_over_late_loader(trainer)
 
     def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
         if not trainer.training or self._plan is None:
             return loader
-        plan = self._plan if loader.dataset is self._planned_dataset else self._make_plan(trainer, loader)
+        plan = self._plan if _is_batched_alike(loader, self._planned_loader) else self._make_plan(trainer, loader)
         self._loader = BucketedLoader(loader, plan, seed=self._run_seed, rank=trainer.global_rank)
-        # Now, because Lightning starts the workers before it calls `set_epoch`.
-        self._loader.start_at(*self._resume_at or Position(trainer.current_epoch, 0))
-        self._resume_at = None
         return self._loader
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._loader is not None and trainer.world_size > 1:
-            self._release_weights()
-            family = family_of(pl_module)
-            assert family is not None
-            self._weights = StepWeights(family, batch, self._loader.is_dummy(batch_idx))
+        if self._loader is not None:
+            self._bookmark.begin_batch(trainer, batch_idx)
+            self._weighting.begin_step(pl_module, batch, trainer.world_size, self._loader.weight(batch_idx))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._weights is not None:
-            self._weights.apply(loss)
+        self._weighting.apply(loss)
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._weighting.end_step()  # A step that returns None has no backward pass.
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._weighting.report_empty_steps()
 
     def state_dict(self) -> dict[str, Any]:
         if self._fingerprint is None:
             return {}
         return {"version": _STATE_VERSION, "seed": self._run_seed, "plan": self._fingerprint}
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._plan is None or not has_progress(checkpoint):
-            return
-        state = callback_state(checkpoint, self.state_key)
-        if state.get("version", _STATE_VERSION) > _STATE_VERSION:
-            raise InputError("The checkpoint's LengthBucketing state is from a later nemo_ext; upgrade nemo_ext.")
-        if self.seed is None:
-            self._run_seed = state.get("seed", self._run_seed)
-        self._resume_at = align_progress(
-            checkpoint,
-            same_plan=(state.get("plan"), state.get("seed")) == (self._fingerprint, self._run_seed),
-            steps=len(self._plan),
-            accumulation=trainer.accumulate_grad_batches,
-        )
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._fingerprint is not None and "callbacks" in checkpoint:
+            callback_state(checkpoint, self.state_key).update(self._bookmark.state(trainer))
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().teardown(trainer, pl_module, stage)
-        self._release(pl_module)
+    def release(self, trainer: Trainer) -> None:
+        # The bookmark stays, for a checkpoint that is saved after the run.
+        self._weighting.end_step()
+        self._until_fit_starts.close()
+        self._until_fit_ends.close()
+        self._plan = self._planned_loader = self._loader = None
+        self._awaits_loader = False
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        super().on_exception(trainer, pl_module, exception)
-        self._release(pl_module)
-
-    def _make_plan(self, trainer: Trainer, loader: Any) -> BatchPlan:
-        if reason := inspection.why_not_a_plain_loader(loader):
-            raise _refusal(reason)
-        name = type(loader.dataset).__name__
-        if isinstance(loader.dataset, IterableDataset):
-            raise _refusal(f"{name} is a stream and cannot be read in another order; train_ds.use_lhotse can bucket it")
-        if reason := inspection.why_not_each_index_once(loader):
-            raise _refusal(reason)
-        durations, batch_size = inspection.durations_of(loader.dataset), inspection.batch_size_of(loader)
-        if durations is None or batch_size is None:
-            raise _refusal(f"{name} does not give the duration of each utterance")
-        plan = BatchPlan(
-            durations,
-            batch_size=batch_size if self.batch_duration is None else None,
-            batch_duration=self.batch_duration,
-            num_buckets=self.num_buckets,
-            world_size=trainer.world_size,
-        )
-        self._plan, self._planned_dataset, self._fingerprint = plan, loader.dataset, plan.fingerprint
-        if len(set(gathered(trainer, self._fingerprint))) > 1:
-            raise _refusal("the ranks have different training manifests, and it shards one manifest itself")
-        logging.info(f"LengthBucketing: {len(durations)} utterances in {len(plan)} steps an epoch.")
-        if loader.drop_last:
-            logging.warning("LengthBucketing ignores drop_last: every utterance is seen once an epoch.")
-        if self.batch_duration is not None and (too_long := int((durations > self.batch_duration).sum())):
+    def _take_over(self, trainer: Trainer, loaders: list[Any]) -> BatchPlan | None:
+        if not loaders:
+            return None
+        if all(map(inspection.lhotse_parts, loaders)):
+            self.explain_idleness("lhotse does its own bucketing, which train_ds.use_bucketing=true turns on")
+            return None
+        _check_run(trainer, loaders)
+        plan = self._make_plan(trainer, loaders[0])
+        if trainer.train_dataloader is not None:
             logging.warning(
-                f"LengthBucketing: {too_long} utterances are longer than batch_duration={self.batch_duration} and "
-                "get a batch each; train_ds.max_duration would leave them out."
+                "LengthBucketing sets up the training loader again. Whatever read the number of steps from the "
+                "trainer before now got the count without bucketing."
             )
+            discard_training_loaders(trainer)
+        self._until_fit_ends.enter_context(positioning_each_epoch(trainer, lambda: self._position_loader(trainer)))
         return plan
 
-    def _release(self, pl_module: LightningModule) -> None:
-        self._release_weights()
-        self._release_schedule(pl_module)
-        self._plan = self._planned_dataset = self._loader = None
+    def _take_over_late_loader(self, trainer: Trainer) -> None:
+        if not self._awaits_loader:
+            return
+        self._awaits_loader = False
+        plan = self._take_over(trainer, training_loaders(trainer))
+        if plan and is_estimated(trainer, trainer.lightning_module):
+            logging.warning(
+                f"LengthBucketing met the training loader too late to tell the schedule of its {len(plan)} batches "
+                "an epoch; set optim.sched.max_steps, or build the loader before `fit`."
+            )
 
-    def _release_weights(self) -> None:
-        if self._weights is not None:
-            self._weights.close()
-            self._weights = None
+    def _make_plan(self, trainer: Trainer, loader: Any) -> BatchPlan:
+        plan = plan_for(trainer, loader, self.batch_duration, self.num_buckets)
+        self._plan, self._planned_loader, self._fingerprint = plan, loader, plan.fingerprint
+        return plan
 
-    def _release_schedule(self, pl_module: LightningModule) -> None:
-        if self._schedule_is_set:
-            clear_schedule_length(pl_module)
-            self._schedule_is_set = False
+    def _position_loader(self, trainer: Trainer) -> None:
+        """At the last moment, since Lightning may set up the loader before the checkpoint is read, or twice."""
+        if self._loader is not None:
+            step = self._bookmark.begin_epoch(trainer, Order(self._fingerprint, self._run_seed))
+            self._loader.sampler.seed = self._run_seed
+            self._loader.start_at(trainer.current_epoch, len(self._loader) if step is None else step)
+
+
+def _check_run(trainer: Trainer, loaders: list[Any]) -> None:
+    if len(loaders) > 1:
+        raise refusal(f"there are {len(loaders)} training loaders, and it plans the epoch of one")
+    require_ddp(trainer, "LengthBucketing")
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
+        raise refusal("trainer.overfit_batches needs the same batches every epoch")
+    if captures_whole_steps(trainer):
+        raise refusal("CUDAGraphCallback needs batches of one shape")
+    if trainer.world_size > 1 and (reason := why_not_weighted(trainer.lightning_module)):
+        raise refusal(reason)
+
+
+def _is_batched_alike(loader: Any, planned: Any) -> bool:
+    same_data = getattr(loader, "dataset", None) is planned.dataset
+    return same_data and inspection.batch_size_of(loader) == inspection.batch_size_of(planned)
 
 
 def _set_up_deferred_data(trainer: Trainer, model: Any) -> None:
@@ -181,7 +187,3 @@ def _set_up_deferred_data(trainer: Trainer, model: Any) -> None:
     config = model.cfg.get("train_ds") if isinstance(model, ModelPT) else None
     if config is not None and config.get("defer_setup", False) and not training_loaders(trainer):
         model.setup_training_data(config)
-
-
-def _refusal(reason: str) -> InputError:
-    return cannot_serve("LengthBucketing", reason)

@@ -1,5 +1,9 @@
 """What NeMo's loaders reveal about their data."""
 
+import bisect
+import json
+import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +21,9 @@ from torch.utils.data import (
     Subset,
 )
 
+# Where lhotse's lazy iterators keep their inputs. Noise to mix in is elsewhere, and must stay endless.
+LAZY_INPUTS = ("cuts", "iterator", "iterators", "source")
+
 
 def lhotse_parts(loader: Any) -> tuple[Any, Any] | None:
     """The dataset and the sampler of a lhotse loader, map-style or iterable; None for another kind."""
@@ -26,21 +33,77 @@ def lhotse_parts(loader: Any) -> tuple[Any, Any] | None:
     return (dataset, loader.sampler) if isinstance(getattr(loader, "sampler", None), CutSampler) else None
 
 
+def lazy_nodes(node: Any) -> Iterator[Any]:
+    """Lhotse's lazy iterators, from `node` down to the manifests."""
+    if isinstance(node, (list, tuple)):
+        for item in node:
+            yield from lazy_nodes(item)
+    elif is_lazy(node):
+        yield node
+        for name in LAZY_INPUTS:
+            yield from lazy_nodes(vars(node).get(name))
+
+
+def is_lazy(node: Any) -> bool:
+    return hasattr(node, "__iter__") and hasattr(node, "__dict__")
+
+
+def samples_from_global_generator(sampler: Any) -> bool:
+    """Whether a lhotse sampler draws from Python's generator as it goes, as NeMo's `truncate_duration` has it do."""
+    if not isinstance(sampler, CutSampler):
+        return False
+    if any(map(samples_from_global_generator, getattr(sampler, "samplers", ()))):
+        return True
+    for node in map(vars, lazy_nodes(getattr(sampler, "cuts", None))):
+        options = getattr(node.get("fn"), "keywords", {})
+        truncates = options.get("offset_type") == "random" and options.get("rng") is None
+        if truncates or node.get("rng") is random or (node.get("shuffle_iters") and node.get("seed") is None):
+            return True
+    return False
+
+
 def durations_of(dataset: Any) -> NDArray[np.float64] | None:
-    """The manifest's seconds for each index, `[utterances]`; None if the dataset does not keep them all."""
+    """The manifest's seconds for each index, `[utterances]`; None unless every one is a number."""
+    durations = stated_durations(dataset)
+    return None if durations is None or np.isnan(durations).any() else durations
+
+
+def stated_durations(dataset: Any) -> NDArray[np.float64] | None:
+    """The same, with NaN for a row that gives no number; None if the dataset keeps no manifest."""
     if isinstance(dataset, Subset):
-        whole = durations_of(dataset.dataset)
+        whole = stated_durations(dataset.dataset)
         return None if whole is None else whole[np.asarray(dataset.indices, dtype=np.int64)]
     if isinstance(dataset, ConcatDataset):
-        parts = [part for member in dataset.datasets if (part := durations_of(member)) is not None]
+        parts = [part for member in dataset.datasets if (part := stated_durations(member)) is not None]
         return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
-    if hasattr(dataset, "data_samples"):  # Text to speech.
-        seconds = (getattr(sample, "manifest_entry", {}).get("duration") for sample in dataset.data_samples)
-    else:
-        collection = getattr(getattr(dataset, "manifest_processor", dataset), "collection", ())
-        seconds = (getattr(sample, "duration", None) for sample in collection)
+    seconds = map(_duration, _rows(dataset))
     durations = np.fromiter((np.nan if value is None else value for value in seconds), dtype=np.float64)
-    return durations if len(durations) == len(dataset) and not np.isnan(durations).any() else None
+    return durations if len(durations) == len(dataset) else None
+
+
+def describe_duration(dataset: Any, index: int) -> str:
+    """The manifest's row for `index` and the duration in it, for a message."""
+    if isinstance(dataset, Subset):
+        return describe_duration(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        member = bisect.bisect_right(dataset.cumulative_sizes, index)
+        return describe_duration(dataset.datasets[member], index - [0, *dataset.cumulative_sizes][member])
+    row = _rows(dataset)[index]
+    if hasattr(row, "manifest_entry"):
+        name = f"the manifest's row for {row.manifest_entry.get('audio_filepath', f'utterance {index + 1}')}"
+    else:  # `id` counts the rows before NeMo's filters, through all the manifests.
+        name = f"row {getattr(row, 'id', index) + 1} of the manifest ({getattr(row, 'audio_file', 'no audio file')})"
+    return f"{name} has duration {json.dumps(_duration(row), default=str)}"
+
+
+def _rows(dataset: Any) -> Any:
+    if hasattr(dataset, "data_samples"):  # Text to speech.
+        return dataset.data_samples
+    return getattr(getattr(dataset, "manifest_processor", dataset), "collection", ())
+
+
+def _duration(row: Any) -> Any:
+    return row.manifest_entry.get("duration") if hasattr(row, "manifest_entry") else getattr(row, "duration", None)
 
 
 def batch_size_of(loader: DataLoader) -> int | None:

@@ -8,11 +8,14 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from nemo.utils import logging
 from torch.utils.data import DataLoader
 
+from nemo_ext.callbacks.loader_inspection import samples_from_global_generator
 from nemo_ext.callbacks.trainer.graphs import captures_whole_steps
 from nemo_ext.callbacks.trainer.hook import Layer, LoaderCallback
+from nemo_ext.callbacks.trainer.loops import active_loop, batches_left
 from nemo_ext.callbacks.trainer.sources import batch_limit, flattened, loaders_at_hand
 from nemo_ext.checks import check_whole
 from nemo_ext.data.loader_wrapper import LoaderWrapper
@@ -33,6 +36,7 @@ class Prefetch(LoaderCallback):
     """
 
     layer = Layer.PREFETCH
+    serves = "torch DataLoader for training, validation or testing"
 
     def __init__(self, depth: int = 2) -> None:
         check_whole("depth", depth, least=1)
@@ -58,6 +62,14 @@ class Prefetch(LoaderCallback):
             raise cannot_serve("Prefetch", _BREAKS_CAPTURE)
         super().setup(trainer, pl_module, stage)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if any(isinstance(loader, DataLoader) for loader in flattened(trainer.train_dataloader)):
+            # Setting it up again would draw new seeds for its workers.
+            logging.warning(
+                "Prefetch leaves the training loader alone: something that came earlier in `setup` started it, as "
+                "reading trainer.estimated_stepping_batches does."
+            )
+
     def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
         if trainer.predicting or isinstance(loader, Prefetcher):
             return loader
@@ -71,7 +83,17 @@ class Prefetch(LoaderCallback):
         if device.type == "cpu" and loader.num_workers == 0:
             logging.info("Prefetch has nothing to do for a loader with num_workers=0 whose batches stay on the CPU.")
         prefetcher = Prefetcher(loader, device, self.depth)
-        prefetcher._expected_batches = functools.partial(_batches_to_be_taken, trainer, loader)
+        prefetcher._is_shared = True
+        prefetcher._expected_batches = functools.partial(_batches_to_be_taken, trainer, active_loop(trainer), loader)
+        # What draws from this process's generators must keep its turn with the model, which may draw from them too.
+        if loader.num_workers == 0:
+            prefetcher._expected_batches = _none_ahead
+        elif samples_from_global_generator(loader.sampler):
+            logging.warning(
+                "Prefetch does not read ahead of a lhotse sampler that draws from Python's global generator, as "
+                "truncate_duration with truncate_offset_type=random makes it do: the batches could change."
+            )
+            prefetcher._expected_batches = _none_ahead
         return prefetcher
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -83,22 +105,29 @@ class Prefetch(LoaderCallback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _close(trainer.train_dataloader)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        super().on_exception(trainer, pl_module, exception)
+    def release(self, trainer: Trainer) -> None:
         for loaders in (trainer.train_dataloader, trainer.val_dataloaders, trainer.test_dataloaders):
             _close(loaders)
 
 
-def _batches_to_be_taken(trainer: Trainer, loader: Any) -> float:
+def _none_ahead() -> float:
+    return 0
+
+
+def _batches_to_be_taken(trainer: Trainer, loop: Any, loader: Any) -> float:
     """How many batches Lightning will take in the pass now starting.
 
     Reading past them would drop data from a stream that goes on in the next epoch, and move the random state of
     persistent workers.
     """
+    if loop is trainer.fit_loop:
+        steps = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
+        return min(batches_left(loop), steps * trainer.accumulate_grad_batches)
+    # An evaluation's pass goes through all its sets, and the limits are for each.
     limit = batch_limit(trainer)
     if isinstance(limit, float):
         limit = math.inf if limit == 1 else int(len(loader) * limit)
-    return min(limit, trainer.num_sanity_val_steps) if trainer.sanity_checking else limit
+    return min(batches_left(loop), limit, trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf)
 
 
 def _custom_transfer(trainer: Trainer) -> str | None:
@@ -106,6 +135,9 @@ def _custom_transfer(trainer: Trainer) -> str | None:
     for hook in ("on_before_batch_transfer", "transfer_batch_to_device"):
         if any(is_overridden(hook, owner, parent) for owner, parent in owners):
             return hook
+    for step in ("training_step", "validation_step", "test_step"):
+        if is_param_in_hook_signature(getattr(trainer.lightning_module, step), "dataloader_iter", explicit=True):
+            return f"{step}(dataloader_iter)"
     return None
 
 

@@ -16,6 +16,7 @@ from nemo_ext.errors import InputError
 _BUCKET_SPAN = 1.03
 # unless that is under two batches: with fewer, an utterance would meet the same neighbours every epoch.
 _MIN_BATCHES_IN_BUCKET = 2
+_MOST_ROWS = 2**31  # Keeps the steps' bounds within 64 bits, whatever the durations.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -80,6 +81,13 @@ class BatchPlan:
         """Whether the rank has nothing left at this step, and repeats another rank's utterance."""
         return step == self._full_steps and rank >= self._step_bounds[-1] - self._step_bounds[-2]
 
+    def weight(self, step: int, rank: int) -> float:
+        """The rank's utterances at this step, over the ranks' mean: 1 but in the short step, 0 on a dummy."""
+        if step != self._full_steps:
+            return 1.0
+        utterances = self._by_length[self._step_bounds[-2] :]
+        return self.world_size * len(share_of(utterances, rank, self.world_size)) / len(utterances)
+
     def batches(self, *, seed: int, epoch: int, rank: int = 0, first_step: int = 0) -> Iterator[list[int]]:
         """Indices of the rank's utterances at each step."""
         # Checkpoints rely on these draws, and NumPy keeps only RandomState's the same in every release.
@@ -98,7 +106,9 @@ class BatchPlan:
         if self._batch_duration is None:
             assert self._batch_size is not None
             return self._batch_size
-        return max(1, int(self._batch_duration / longest)) if longest > 0 else len(self._by_length)
+        if longest <= 0:
+            return len(self._by_length)
+        return max(1, int(min(self._batch_duration / longest, _MOST_ROWS)))
 
     def _fit_buckets(self, ascending: NDArray[np.float64]) -> list[int]:
         ends, start, count = [], 0, len(ascending)

@@ -40,9 +40,13 @@ class BucketedLoader(LoaderWrapper):
         return self.loader.batch_sampler
 
     def __iter__(self) -> Iterator[Any]:
+        """Nothing starts until the first batch is asked for, so `start_at` may still come after `iter`."""
         batches = iter(self.loader)
         self.sampler.first_step = 0
-        return batches
+        yield from batches
+
+    def weight(self, step: int) -> float:
+        return self.sampler.plan.weight(step, self.sampler.rank)
 
     def is_dummy(self, step: int) -> bool:
         return self.sampler.plan.is_dummy(step, self.sampler.rank)

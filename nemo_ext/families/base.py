@@ -3,7 +3,7 @@
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +62,14 @@ class Family(ABC):
     @abstractmethod
     def scorer(self, prefix: str) -> "Scorer":
         """Raise if the metrics of `val` or `test` cannot be made exact."""
+
+    def may_divide_by_zero(self) -> bool:
+        """Whether a batch with nothing to count makes a known loss term infinite."""
+        return False
+
+    def avoiding_zero_denominators(self) -> AbstractContextManager[object]:
+        """In the block, a term divides by 1 where it would divide by 0. Enter it before `watching_losses`."""
+        return nullcontext()
 
     def why_reports_are_missing(self, terms: list[LossTerm], reported: set[str]) -> str | None:
         """A term that does not divide by the utterances has to be corrected, and so has to be seen."""

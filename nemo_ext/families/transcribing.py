@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from nemo.collections.asr.models.asr_eou_models import ASREOUModelMixin
 from torch import Tensor
 
@@ -12,12 +13,13 @@ from nemo_ext.data.totals import Totals
 from nemo_ext.families.base import Denominator, Family, LossListener, LossTerm
 from nemo_ext.families.recognition import LOSS_NAME, RecognitionScorer
 from nemo_ext.families.scorer import UTTERANCES, Scorer, refusal, unknown_family
+from nemo_ext.plumbing.attributes import overridden
 
-PER_UTTERANCE = "mean_batch"
+PER_UTTERANCE, PER_TOKEN = "mean_batch", "mean_volume"
 _DENOMINATORS = {
     PER_UTTERANCE: Denominator.UTTERANCES,
     "mean": Denominator.UTTERANCES,
-    "mean_volume": Denominator.OWN_COUNT,
+    PER_TOKEN: Denominator.OWN_COUNT,
     "sum": Denominator.NONE,
 }
 _TOKENS = "tokens"
@@ -52,6 +54,28 @@ class ReducedLoss(ABC):
     def averaging_utterances(self) -> AbstractContextManager[object]:
         """In the block, the module gives the mean over utterances, whatever its own reduction."""
 
+    @property
+    def may_divide_by_zero(self) -> bool:
+        return self.reduction == PER_TOKEN and hasattr(self.module, "reduce")
+
+    def avoiding_zero_denominators(self) -> AbstractContextManager[object]:
+        if not self.may_divide_by_zero:
+            return nullcontext()
+        reduce = self.module.reduce
+
+        def finite(losses: Tensor | list[Tensor], target_lengths: Tensor | list[Tensor]) -> Tensor:
+            lengths = joined(target_lengths)
+            # NeMo divides by the sum of the lengths, or else each loss by its own.
+            divisors = lengths.sum() if self.reduction == PER_TOKEN else lengths
+            return reduce(joined(losses), divisors.clamp(min=1))
+
+        return overridden(self.module, "reduce", finite)
+
+
+def joined(rows: Tensor | list[Tensor]) -> Tensor:
+    """A fused joint gives `reduce` a tensor for each sub-batch."""
+    return torch.cat(rows) if isinstance(rows, list) else rows
+
 
 class TranscribingFamily(Family):
     @abstractmethod
@@ -74,6 +98,16 @@ class TranscribingFamily(Family):
         with ExitStack() as stack:
             for loss in self.losses():
                 stack.enter_context(loss.watching(listener))
+            yield
+
+    def may_divide_by_zero(self) -> bool:
+        return self.why_loss_is_unknown() is None and any(loss.may_divide_by_zero for loss in self.losses())
+
+    @contextmanager
+    def avoiding_zero_denominators(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for loss in self.losses():
+                stack.enter_context(loss.avoiding_zero_denominators())
             yield
 
     def scorer(self, prefix: str) -> Scorer:

@@ -2,12 +2,11 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-import torch
 from nemo.collections.asr.models import EncDecRNNTModel
 from torch import Tensor
 
 from nemo_ext.families.base import LossListener
-from nemo_ext.families.transcribing import PER_UTTERANCE, ReducedLoss, TranscribingFamily
+from nemo_ext.families.transcribing import PER_UTTERANCE, ReducedLoss, TranscribingFamily, joined
 from nemo_ext.plumbing.attributes import overridden
 
 
@@ -18,14 +17,18 @@ class TransducerLoss(ReducedLoss):
     def reduction(self) -> str | None:
         return getattr(self.module, "reduction", None)
 
+    @property
+    def may_divide_by_zero(self) -> bool:
+        # Unlike torch's CTC loss, `mean` divides an empty transcript's loss by 0.
+        return super().may_divide_by_zero or (self.reduction == "mean" and hasattr(self.module, "reduce"))
+
     def watching(self, listener: LossListener) -> AbstractContextManager[object]:
         if (reduce := getattr(self.module, "reduce", None)) is None:
             return nullcontext()
 
         def reporting(losses: Tensor | list[Tensor], target_lengths: Tensor | list[Tensor]) -> Tensor:
             loss = reduce(losses, target_lengths)
-            lengths = torch.cat(target_lengths) if isinstance(target_lengths, list) else target_lengths
-            listener(self.name, loss, lengths.sum())
+            listener(self.name, loss, joined(target_lengths).sum())
             return loss
 
         return overridden(self.module, "reduce", reporting)

@@ -84,6 +84,7 @@ def train(folder, manifest, kill_at):
         raise
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(540)
 def test_a_killed_run_resumes_sees_each_utterance_once_and_reports_exact_metrics(corpus, tmp_path):
     entries = read_entries(corpus)[:UTTERANCES]

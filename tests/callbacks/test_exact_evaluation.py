@@ -5,8 +5,9 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +17,9 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from nemo_ext import ExactEvaluation, Prefetch
 from nemo_ext.errors import InputError
-from tests.support.evaluation_sets import SHARDS, UTTERANCES, write_sets
-from tests.support.ranks import free_port, launched_once
+from tests.support.evaluation_sets import SHARDS, UTTERANCES, read_entries, write_entries, write_sets
+from tests.support.logs import nemo_log
+from tests.support.ranks import free_port, launched_once, on_ranks
 from tests.support.tiny_asr import INTER_CTC, build_model, data, make_trainer
 
 pytestmark = [pytest.mark.timeout(400), pytest.mark.xdist_group("exact_evaluation")]
@@ -28,6 +30,7 @@ TARRED = {
     "tarred_audio_filepaths": f"{{sets}}/tarred/audio__OP_0..{SHARDS - 1}_CL_.tar",
     "is_tarred": True,
 }
+SOME_SHARDS = {**TARRED, "tarred_audio_filepaths": "{sets}/tarred/audio__OP_0..1_CL_.tar"}
 CANARY = {**LHOTSE, "lang_field": "target_lang"}
 
 
@@ -131,6 +134,9 @@ def run_all(world_size, sets):
         results["scattered"] = evaluate(Case(loader=TARRED), sets, world_size, [ExactEvaluation()])
     except InputError as error:
         results["scattered"] = str(error)
+    if world_size < 3:
+        with nemo_log() as messages:
+            results["some shards"] = evaluate(Case(loader=SOME_SHARDS), sets, world_size, [ExactEvaluation()]), messages
     results["stock"] = evaluate(CASES["ctc"], sets, world_size, [])
     results["fit"] = fit_with_monitors(world_size, sets)
     return results
@@ -156,6 +162,7 @@ def truths(sets):
     return functools.cache(lambda name: truth(CASES[name], sets))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_every_rank_reports_the_true_metrics_under_nemos_names(results, truths, world_size, name):
@@ -163,11 +170,13 @@ def test_every_rank_reports_the_true_metrics_under_nemos_names(results, truths, 
         assert_exact(rank[name], truths(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_stock_misses_the_loss_on_the_same_data(results, truths, world_size):
     assert results(world_size)[0]["stock"]["val_loss"] != pytest.approx(truths("ctc")["val_loss"], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LIMITED)
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_limit_val_batches_is_exact_over_the_first_utterances(results, sets, world_size, name):
@@ -175,12 +184,49 @@ def test_limit_val_batches_is_exact_over_the_first_utterances(results, sets, wor
     assert_exact(results(world_size)[0]["limited", name], expected)
 
 
+@pytest.mark.slow
 def test_scattered_tar_shards_are_exact_or_refused_when_nemo_drops_one(results, truths):
     assert_exact(results(2)[1]["scattered"], truths("ctc"))
     for rank in results(3):
         assert f"13 utterances from a tarred set of {UTTERANCES}" in rank["scattered"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_some_of_a_tarred_sets_shards_are_scored_with_a_message(results, sets, world_size):
+    entries = [entry for index, entry in enumerate(read_entries(sets / "all.json")) if index % SHARDS < 2]
+    write_entries(sets / "two_shards.json", entries)
+    metrics, messages = results(world_size)[0]["some shards"]
+    assert_exact(metrics, truth(Case(), sets, ("two_shards",)))
+    assert any(f"scores the {len(entries)} utterances" in message for message in messages)
+
+
+IN_INFERENCE_MODE = ("ctc by tokens", "several sets", "fused", "canary", "lhotse iterable", "tarred, replicated")
+
+
+def run_in_inference_mode(world_size, sets, accelerator):
+    results, modes = {}, set()
+    spy = LambdaCallback(on_validation_batch_end=lambda *_: modes.add(torch.is_inference_mode_enabled()))
+    for name in IN_INFERENCE_MODE:
+        case = replace(CASES[name], trainer={"accelerator": accelerator})
+        # Lightning gives up inference mode when it sees Gloo, and keeps it under NCCL.
+        with mock.patch("lightning.pytorch.loops.utilities._distributed_is_initialized", return_value=False):
+            results[name] = evaluate(case, sets, world_size, [Prefetch(), ExactEvaluation(), spy])
+    return results, modes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_two_ranks_in_inference_mode_report_the_true_metrics(sets, truths, accelerator):
+    if accelerator == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    for results, modes in on_ranks(2, run_in_inference_mode, sets, accelerator):
+        assert modes == {True}
+        for name, metrics in results.items():
+            assert_exact(metrics, truths(name))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_checkpointing_and_early_stopping_see_the_true_metrics(results, sets, world_size):
     monitored, weights = results(world_size)[0]["fit"]
@@ -191,6 +237,7 @@ def test_checkpointing_and_early_stopping_see_the_true_metrics(results, sets, wo
     assert_exact(monitored, {name: stock[name] for name in monitored})
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_report_the_true_metrics(sets, truths, tmp_path):
     script = tmp_path / "node.py"
     script.write_text(
@@ -305,7 +352,7 @@ def test_an_unknown_step_output_is_refused_and_the_model_left_as_it_was(sets):
     with pytest.raises(InputError, match="val_latency"):
         trainer.validate(model)
     assert model.loss.config_reduction == "mean_volume"
-    assert "process_dataloader" not in vars(trainer.strategy)
+    assert "_prepare_dataloader" not in vars(trainer._data_connector)
 
 
 @pytest.mark.cuda

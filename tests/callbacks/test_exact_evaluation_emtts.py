@@ -63,6 +63,7 @@ def whole_set(manifest):
     return validate(make_trainer(), validation_ds=emtts_data(manifest, len(LANGUAGES)), **with_phonemes(manifest))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stock model", "subclass"])
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_losses_equal_those_of_the_whole_set_as_one_batch(results, whole_set, world_size, name):
@@ -71,12 +72,14 @@ def test_losses_equal_those_of_the_whole_set_as_one_batch(results, whole_set, wo
         assert rank[name] == pytest.approx(whole_set, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_losses_on_an_endless_shar_stream_equal_those_of_one_pass_as_one_batch(results, manifest):
     expected = validate(make_trainer(), validation_ds=emtts_shar_data(manifest, len(LANGUAGES), force_finite=True))
     for world_size in (1, 2, 3):
         assert results(world_size)[-1]["shar"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["prebatched", "prebatched, unsharded"])
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_a_dataset_of_whole_batches_is_weighted_by_frames(results, world_size, name):
@@ -95,6 +98,7 @@ def _mean_over_frames():
     return total / frames
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_scores_are_the_mean_over_utterances_overall_and_for_each_language(results, manifest, world_size):
     ranks = results(world_size)

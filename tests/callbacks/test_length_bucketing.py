@@ -120,6 +120,7 @@ def results(sets):
     return launched_once(run_all, sets)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["batch size", "batch duration", "semi-sorted"])
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_ranks_share_each_epoch_in_equally_many_steps(results, sets, world_size, name):
@@ -134,6 +135,7 @@ def test_ranks_share_each_epoch_in_equally_many_steps(results, sets, world_size,
         assert steps_taken == schedule_length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_one_utterance_trains_on_several_ranks(results, sets, world_size):
     alone, _ = fit(sets / "one.json", [])
@@ -141,6 +143,7 @@ def test_one_utterance_trains_on_several_ranks(results, sets, world_size):
         torch.testing.assert_close(rank["one utterance"].gradients, alone.gradients, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GRADIENT_CASES)
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_gradient_equals_that_of_one_process_on_the_real_utterances(results, sets, world_size, name):
@@ -200,6 +203,7 @@ def test_batch_duration_bounds_the_padded_audio(sets):
     assert len(set(map(len, record.batches))) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saving", "name", "trained", "options"),
     [
@@ -229,6 +233,7 @@ def test_a_resumed_run_repeats_and_loses_nothing(sets, tmp_path, saving, name, t
     torch.testing.assert_close(trainer.lightning_module.state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 7])
 @pytest.mark.parametrize("limits", [{"max_epochs": 2}, {"max_epochs": 2, "max_steps": 14}])
 def test_a_run_stopped_by_max_steps_goes_on_where_it_stopped(sets, tmp_path, stop, limits):

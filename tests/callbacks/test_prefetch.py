@@ -43,6 +43,7 @@ def trained_weights(world_size, corpus, callbacks, loader, **options):
     return model.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loader", "options"),
     [
@@ -64,6 +65,7 @@ def with_and_without(world_size, corpus):
     return [trained_weights(world_size, corpus, each, {"num_workers": 1, **NOISE}) for each in ([Prefetch()], [])]
 
 
+@pytest.mark.slow
 def test_sharding_and_set_epoch_survive_on_two_ranks(corpus):
     for with_prefetch, without in on_ranks(2, with_and_without, corpus):
         torch.testing.assert_close(with_prefetch, without, rtol=0, atol=0)

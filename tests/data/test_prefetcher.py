@@ -222,6 +222,7 @@ def test_an_exception_arrives_in_its_turn_with_its_traceback(workers):
     assert not prefetch_threads()
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_an_error():
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(Prefetcher(DataLoader(Items(9, die_at_three), num_workers=1), "cpu"))
@@ -268,6 +269,7 @@ def test_a_new_pass_ends_the_old_one_loudly():
         next(old)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_a_thousand_epochs_leave_no_thread_or_memory(device):
     items = Items(3, bytes if device == "cpu" else torch.ones)  # Bytes are traced, and quicker to hand over.

@@ -11,14 +11,13 @@ from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler, DynamicCutSampler
 from lhotse.lazy import LazyInfiniteApproximateMultiplexer, LazyRepeater
 
-# Where lhotse's lazy iterators keep their inputs. Noise to mix in is elsewhere, and must stay endless.
-_INPUTS = ("cuts", "iterator", "iterators", "source")
+from nemo_ext.callbacks.loader_inspection import LAZY_INPUTS, is_lazy, lazy_nodes
 
 
 def why_not_one_pass(sampler: Any) -> str | None:
     if not isinstance(sampler, (DynamicCutSampler, DynamicBucketingSampler)):
         return f"its {type(sampler).__name__} (multi_config) mixes several streams; list them as separate sets"
-    for node in _nodes(sampler.cuts):
+    for node in lazy_nodes(sampler.cuts):
         if isinstance(node, LazyInfiniteApproximateMultiplexer):
             return "max_open_streams draws shards at random and without end; leave it unset"
         if getattr(node, "slice_length", None) is not None:
@@ -53,29 +52,15 @@ def _without_audio(cuts: Any) -> list[Any] | None:
     return held
 
 
-def _is_lazy(node: Any) -> bool:
-    return hasattr(node, "__iter__") and hasattr(node, "__dict__")
-
-
-def _nodes(node: Any) -> Iterator[Any]:
-    if isinstance(node, (list, tuple)):
-        for item in node:
-            yield from _nodes(item)
-    elif _is_lazy(node):
-        yield node
-        for name in _INPUTS:
-            yield from _nodes(vars(node).get(name))
-
-
 def _repeatable(node: Any) -> Any:
     """A copy of a tree of lazy iterators that ends, and draws the same on every rank."""
     if isinstance(node, (list, tuple)):
         return type(node)(map(_repeatable, node))
-    if not _is_lazy(node):
+    if not is_lazy(node):
         return node
     node = _shallow_copy(node)
     attributes = vars(node)
-    attributes.update({name: _repeatable(attributes[name]) for name in _INPUTS if name in attributes})
+    attributes.update({name: _repeatable(attributes[name]) for name in LAZY_INPUTS if name in attributes})
     attributes.update({name: 0 for name in ("seed", "shard_seed") if name in attributes})
     attributes.update({name: False for name in ("shuffle_shards", "shuffle_iters") if name in attributes})
     if isinstance(node, LazyRepeater) and node.times is None:

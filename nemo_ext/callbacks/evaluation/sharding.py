@@ -11,7 +11,7 @@ from nemo.collections.common.data.dataset import CodeSwitchedDataset, ConcatData
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from nemo_ext.callbacks import loader_inspection as inspection
-from nemo_ext.callbacks.evaluation import lhotse_stream
+from nemo_ext.callbacks.evaluation import lhotse_stream, tarred
 from nemo_ext.callbacks.trainer.ranks import gathered
 from nemo_ext.callbacks.trainer.sources import batch_limit
 from nemo_ext.data.evaluation_loaders import IndexedShard, PaddedShard, RoundRobinShard
@@ -63,19 +63,14 @@ def shard(trainer: Trainer, loader: DataLoader) -> Shard:
 def _padded_stream(trainer: Trainer, loader: DataLoader, limit: int | float) -> PaddedShard:
     """A stream shards itself, and only reading it shows how many batches a rank gets."""
     limited = isinstance(limit, int)
-    expected = _tarred_utterances(loader.dataset)
+    is_tarred = bool(tarred.parts_of(loader.dataset))
     steps = utterances = 0
     with isolate_rng():
         for batch in itertools.islice(loader, int(limit) if limited else None):
             steps += 1
-            utterances += len(batch[0]) if expected else 0
-    if expected and not limited:
-        found = sum(gathered(trainer, utterances))
-        if found not in (expected, expected * trainer.world_size):
-            raise refusal(
-                f"the ranks read {found} utterances from a tarred set of {expected}; use a number of shards that "
-                f"divides by {trainer.world_size}, tarred_shard_strategy=replicate, or use_lhotse=true"
-            )
+            utterances += len(batch[0]) if is_tarred else 0
+    if is_tarred and not limited:
+        tarred.check_coverage(trainer, loader.dataset, utterances)
     return _padded(trainer, loader, steps, limited)
 
 
@@ -87,10 +82,3 @@ def _padded(trainer: Trainer, loader: Any, own_steps: int, limited: bool) -> Pad
         with isolate_rng():
             spare = gathered(trainer, next(iter(loader)) if trainer.global_rank == donor else None)[donor]
     return PaddedShard(loader, max(steps), spare=spare, limited=limited)
-
-
-def _tarred_utterances(dataset: Any) -> int:
-    """The size of a NeMo tarred dataset, which drops the shards that do not divide by the ranks; 0 for others."""
-    if hasattr(dataset, "datasets"):
-        return sum(map(_tarred_utterances, dataset.datasets))
-    return len(dataset) if hasattr(dataset, "manifest_processor") else 0

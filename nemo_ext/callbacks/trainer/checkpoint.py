@@ -4,16 +4,18 @@ Left alone, Lightning counts one batch too few in a checkpoint from `on_train_ba
 validation. It also takes an epoch that `max_steps` or early stopping cut short for a finished one.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from nemo.utils import logging
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
 class Position(NamedTuple):
+    """Just after the last batch whose gradient is in the weights. Those being accumulated are in no checkpoint."""
+
     epoch: int
     step: int
+    is_epoch_end: bool = False
 
 
 def has_progress(checkpoint: dict[str, Any]) -> bool:
@@ -22,7 +24,7 @@ def has_progress(checkpoint: dict[str, Any]) -> bool:
 
 
 def callback_state(checkpoint: dict[str, Any], key: str) -> dict[str, Any]:
-    return checkpoint["callbacks"].get(key, {})
+    return checkpoint["callbacks"].setdefault(key, {})
 
 
 def restart_validation(checkpoint: dict[str, Any]) -> None:
@@ -32,38 +34,33 @@ def restart_validation(checkpoint: dict[str, Any]) -> None:
         progress["current"] = dict.fromkeys(progress["current"], 0)
 
 
-def align_progress(checkpoint: dict[str, Any], *, same_plan: bool, steps: int, accumulation: int) -> Position:
-    """Mend the checkpoint's counters, and return the loader's position that goes with them.
-
-    Args:
-        same_plan: whether the checkpoint's run had the same batches as this one.
-        steps: batches in an epoch of this run.
-    """
-    fit_loop = checkpoint["loops"]["fit_loop"]
-    epochs, batches = fit_loop["epoch_progress"], fit_loop["epoch_loop.batch_progress"]
+def counted_position(checkpoint: dict[str, Any], accumulation_in: Callable[[int], int]) -> Position:
+    """What Lightning's counters say, for a checkpoint that stores no position."""
+    epochs, batches = _progress(checkpoint)
     epoch, trained = epochs["current"]["started"] - 1, batches["current"]["processed"]
     if epoch < 0:
         return Position(0, 0)
-    batches["is_last_batch"] = finished = batches["is_last_batch"] and trained == batches["current"]["ready"]
-    if finished and epochs["current"]["processed"] > epoch:
-        _set_epochs(epochs, begun=epoch + 1, ended=epoch + 1)
-        _set_batches(batches, 0, forgotten=0)
-        batches["is_last_batch"] = False
-        return Position(epoch + 1, 0)
+    if batches["is_last_batch"] and trained == batches["current"]["ready"]:
+        return Position(epoch, trained, is_epoch_end=True)
+    return Position(epoch, trained - trained % accumulation_in(epoch))
 
-    _set_epochs(epochs, begun=epoch + 1, ended=epoch)
-    if finished:  # Only validation and the hooks at the end of the epoch are left.
-        _set_batches(batches, trained, forgotten=0)
-        return Position(epoch, steps)
-    step = trained - trained % accumulation  # Gradients that were still being accumulated are not in the checkpoint.
-    if step and not same_plan:
-        logging.warning(
-            f"LengthBucketing starts epoch {epoch} again from its first batch: the checkpoint was saved {trained} "
-            "batches into it, with other data, batch options or ranks, or without this callback."
-        )
-        step = 0
-    _set_batches(batches, step, forgotten=trained - step)
-    return Position(epoch, step)
+
+def align_progress(checkpoint: dict[str, Any], position: Position) -> Position:
+    """Make the checkpoint's counters say `position`, and return where the run goes on."""
+    epochs, batches = _progress(checkpoint)
+    forgotten = batches["current"]["processed"] - position.step
+    # Until its `processed` rises, validation and the hooks at the end of the epoch are still to come.
+    if position.is_epoch_end and epochs["current"]["processed"] > position.epoch:
+        position, forgotten = Position(position.epoch + 1, 0), 0
+    _set_epochs(epochs, begun=position.epoch + (position.step > 0), ended=position.epoch)
+    _set_batches(batches, position.step, forgotten=forgotten)
+    batches["is_last_batch"] = position.is_epoch_end
+    return position
+
+
+def _progress(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    fit_loop = checkpoint["loops"]["fit_loop"]
+    return fit_loop["epoch_progress"], fit_loop["epoch_loop.batch_progress"]
 
 
 def _set_epochs(progress: dict[str, Any], *, begun: int, ended: int) -> None:

@@ -1,7 +1,8 @@
 """The one place where callbacks change loaders.
 
-It is `strategy.process_dataloader`, which Lightning calls after it has dealt with sharding. Wrapping the model's own
-loader would turn sharding off.
+It follows `_prepare_dataloader`, in which Lightning deals with sharding: wrapping the model's own loader would turn
+sharding off. That call is also told the loader's stage. The trainer's own stage may be another, because reading
+`estimated_stepping_batches` sets up the training loader at any time.
 """
 
 from contextlib import ExitStack
@@ -9,6 +10,8 @@ from enum import IntEnum
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import RunningStage
+from nemo.utils import logging
 
 from nemo_ext.callbacks.base import YamlCallback
 from nemo_ext.data.loader_wrapper import LoaderWrapper
@@ -27,39 +30,56 @@ class LoaderCallback(YamlCallback):
     """A callback that wraps each loader, at its `layer` wherever it stands in the list of callbacks."""
 
     layer: ClassVar[Layer]
+    serves: ClassVar[str] = "loader that it serves"
+    _has_acted = False
+    _has_explained = False
 
     def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
         """The loader to use in the stage that `trainer` is in."""
         raise NotImplementedError
+
+    def release(self, trainer: Trainer) -> None:
+        """Undo what the run has changed, however it ended."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if sum(type(other) is type(self) for other in _loader_callbacks(trainer)) > 1:
             raise InputError(
                 f"{type(self).__name__} is listed twice; keep it once in trainer.callbacks or NEMO_EXT_CALLBACKS."
             )
-        if not isinstance(trainer.strategy.process_dataloader, _Hook):
+        if not isinstance(trainer._data_connector._prepare_dataloader, _Hook):
             hook = _Hook(trainer)
-            hook.undo.enter_context(overridden(trainer.strategy, "process_dataloader", hook))
+            hook.undo.enter_context(overridden(trainer._data_connector, "_prepare_dataloader", hook))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         _remove_hook(trainer)
+        self.release(trainer)
+        self.explain_idleness(f"the run has no {self.serves}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         _remove_hook(trainer)
+        self.release(trainer)
+
+    def explain_idleness(self, reason: str) -> None:
+        """Log `reason` once, unless the callback has acted, as in the `fit` before a `test`."""
+        if not (self._has_acted or self._has_explained):
+            logging.warning(f"{type(self).__name__} has nothing to do: {reason}.")
+            self._has_explained = True
 
 
 class _Hook:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._process = trainer.strategy.process_dataloader
+        self._prepare = trainer._data_connector._prepare_dataloader
         self.undo = ExitStack()
 
-    def __call__(self, loader: Any) -> Any:
-        loader = original = self._process(original_loader(loader))
+    def __call__(self, loader: Any, shuffle: bool, mode: RunningStage) -> Any:
+        loader = original = self._prepare(original_loader(loader), shuffle=shuffle, mode=mode)
         if is_absent(loader):
             return loader
-        for callback in sorted(_loader_callbacks(self._trainer), key=lambda callback: callback.layer):
-            loader = callback.wrap_loader(self._trainer, loader)
+        with overridden(self._trainer.state, "stage", mode):
+            for callback in sorted(_loader_callbacks(self._trainer), key=lambda callback: callback.layer):
+                offered, loader = loader, callback.wrap_loader(self._trainer, loader)
+                callback._has_acted |= loader is not offered
         if loader is not original:
             vars(loader)["_original"] = original
         return loader
@@ -80,6 +100,6 @@ def _loader_callbacks(trainer: Any) -> list[LoaderCallback]:
 
 
 def _remove_hook(trainer: Trainer) -> None:
-    hook = trainer.strategy.process_dataloader
+    hook = trainer._data_connector._prepare_dataloader
     if isinstance(hook, _Hook):
         hook.undo.close()
