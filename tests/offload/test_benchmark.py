@@ -21,6 +21,7 @@ def bench(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="describes a machine with no GPU")
 def test_without_a_gpu_it_reports_bytes_and_moves_and_no_times(tmp_path):
     done = bench("--json", tmp_path / "out.json")
@@ -39,6 +40,7 @@ def test_with_a_gpu_and_no_nemo_it_times_the_stand_ins():
     assert " ms" in done.stdout and "Skipped the real validation pass" in done.stdout
 
 
+@pytest.mark.slow
 @on_second_device
 def test_on_a_device_it_times_all_three_contenders(device):
     result = offload.measure("parakeet", device, rounds=2, scale=0.02)
@@ -47,6 +49,7 @@ def test_on_a_device_it_times_all_three_contenders(device):
     assert "Added to a pass" in offload.describe([result])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["--rounds", "--scale"])
 def test_a_bad_option_is_named_without_a_traceback(option):
     done = bench(option, 0)

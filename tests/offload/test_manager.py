@@ -26,6 +26,7 @@ def assert_same_weights(module, expected):
     torch.testing.assert_close(module.state_dict(), expected.state_dict(), rtol=0, atol=0, check_device=False)
 
 
+@pytest.mark.slow
 @on_second_device
 def test_an_uploaded_module_computes_what_a_moved_one_does(device):
     network, inputs = small_network(), torch.randn(3, 8, device=device)
@@ -39,6 +40,7 @@ def test_an_uploaded_module_computes_what_a_moved_one_does(device):
         assert devices_of(network) == {torch.device("cpu")}
 
 
+@pytest.mark.slow
 @on_second_device
 def test_eviction_frees_the_device_and_returns_to_the_same_pinned_memory(device):
     network = nn.Linear(512, 512, bias=False)
@@ -52,6 +54,7 @@ def test_eviction_frees_the_device_and_returns_to_the_same_pinned_memory(device)
     assert network.weight.is_pinned()
 
 
+@pytest.mark.slow
 @on_second_device
 def test_eviction_copies_nothing_back(device):
     network = small_network()
@@ -62,6 +65,7 @@ def test_eviction_copies_nothing_back(device):
     assert_same_weights(network, small_network())
 
 
+@pytest.mark.slow
 @on_second_device
 def test_a_module_that_starts_on_the_device_leaves_it(device):
     before = live_bytes(device)
@@ -71,6 +75,7 @@ def test_a_module_that_starts_on_the_device_leaves_it(device):
     assert_same_weights(network, small_network())
 
 
+@pytest.mark.slow
 @on_second_device
 def test_bytes_moves_and_seconds_are_counted_and_repeats_are_not(device):
     offloaded = OffloadedModule(nn.Linear(512, 512, bias=False), device)
@@ -81,6 +86,7 @@ def test_bytes_moves_and_seconds_are_counted_and_repeats_are_not(device):
     assert stats.seconds > 0
 
 
+@pytest.mark.slow
 @on_second_device
 def test_tied_weights_and_views_stay_tied_and_are_counted_once(device):
     network = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6, bias=False))
@@ -96,6 +102,7 @@ def test_tied_weights_and_views_stay_tied_and_are_counted_once(device):
         assert torch.equal(network.corner.cpu(), expected[2:, 1:].T)
 
 
+@pytest.mark.slow
 @on_second_device
 def test_every_dtype_and_shape_survives(device):
     network = nn.Module()
@@ -112,6 +119,7 @@ def test_every_dtype_and_shape_survives(device):
 
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("uploaded", [False, True])
+@pytest.mark.slow
 @on_second_device
 def test_loaded_weights_survive_later_moves(device, uploaded, assign):
     network = small_network()
@@ -124,6 +132,7 @@ def test_loaded_weights_survive_later_moves(device, uploaded, assign):
         assert_same_weights(network, small_network(seed=1))
 
 
+@pytest.mark.slow
 @on_second_device
 def test_weights_moved_in_inference_mode_can_still_be_loaded(device):
     network = small_network()
@@ -136,6 +145,7 @@ def test_weights_moved_in_inference_mode_can_still_be_loaded(device):
         assert_same_weights(network, small_network(seed))
 
 
+@pytest.mark.slow
 @on_second_device
 def test_a_buffer_that_grows_on_the_device_is_kept(device):
     # A Conformer extends its table of positions when it meets a longer input.
@@ -153,6 +163,7 @@ def test_a_buffer_that_grows_on_the_device_is_kept(device):
     assert offloaded.stats.bytes_copied_back == 9 * 8
 
 
+@pytest.mark.slow
 @on_second_device
 def test_a_module_that_moved_itself_is_evicted_too(device):
     network = small_network()
@@ -164,6 +175,7 @@ def test_a_module_that_moved_itself_is_evicted_too(device):
     assert_same_weights(network, small_network())
 
 
+@pytest.mark.slow
 @on_second_device
 def test_a_shared_submodule_is_left_where_it_is(device):
     network = small_network()
@@ -175,6 +187,7 @@ def test_a_shared_submodule_is_left_where_it_is(device):
     assert devices_of(network[0]) == {torch.device("cpu")}
 
 
+@pytest.mark.slow
 @on_second_device
 def test_failing_to_pin_warns_once_and_carries_on(device):
     network = small_network()
@@ -190,6 +203,7 @@ def test_failing_to_pin_warns_once_and_carries_on(device):
     assert_same_weights(network, small_network())
 
 
+@pytest.mark.slow
 @on_second_device
 def test_a_module_that_does_not_fit_stays_whole_on_the_host_and_is_named(device):
     network = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(4)))
