@@ -44,6 +44,10 @@ class Step(NamedTuple):
     rehearsal: list[str]
     needs_nemo: bool = False
 
+    def rehearsed(self) -> "Step":
+        only_starts = self.rehearsal[-1] in ("--help", "--version")
+        return self._replace(command=self.rehearsal, share=10 if only_starts else 100)
+
 
 def steps(has_nemo: bool) -> list[Step]:
     """The most wanted first, and the slow ones last."""
@@ -57,7 +61,19 @@ def steps(has_nemo: bool) -> list[Step]:
     kernel_tests = [f"tests/ops/test_{op}.py" for op in ("log_mel", "normalize", "masks", "mask_modes")]
     sanitized = ["compute-sanitizer", "--error-exitcode", "1", *PYTEST, "-k", "triton-cuda", *kernel_tests]
     quick_parts, slow_parts = ("scaling", "memory", "launches"), ("compile", "first-call", "step")
-    tiny_kernels = [*BENCH, "kernels", "--rows", "1", "--rounds", "1", "--skip", *quick_parts, *slow_parts]
+    tiny_kernels = [
+        *BENCH,
+        "kernels",
+        "--rows",
+        "1",
+        "--rounds",
+        "1",
+        "--threads",
+        "1",
+        "--skip",
+        *quick_parts,
+        *slow_parts,
+    ]
     return [
         benchmark("job", 90, *on_gpu, needs_nemo=True),
         benchmark("encoder", 45, *on_gpu, needs_nemo=True),
@@ -170,11 +186,7 @@ def main() -> int:
 
     if not args.rehearse and not torch.cuda.is_available():
         raise InputError("torch sees no CUDA device; run this on a GPU machine, or pass --rehearse.")
-    chosen = [
-        step._replace(command=step.rehearsal) if args.rehearse else step
-        for step in steps(has_nemo)
-        if step.name in args.only
-    ]
+    chosen = [step.rehearsed() if args.rehearse else step for step in steps(has_nemo) if step.name in args.only]
     left_out = [step.name for step in chosen if step.needs_nemo and not has_nemo]
     if len(left_out) == len(chosen):
         raise InputError(f"{', '.join(left_out)} cannot run without NeMo; install it, or choose other steps.")

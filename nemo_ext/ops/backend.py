@@ -11,8 +11,8 @@ KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 NATIVE_BACKENDS = {"cpu": "numba", "cuda": "triton"}
 
 
-class BackendError(RuntimeError):
-    """A backend that was asked for by name cannot run."""
+class BackendError(InputError, RuntimeError):
+    """A backend that was asked for by name cannot run. Commands print it as one line, like any bad option."""
 
 
 def check_backend(backend: str) -> str:
