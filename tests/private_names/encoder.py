@@ -9,6 +9,8 @@ NAMES = [
     (f"{_SUBMODULES}.causal_convs", "CausalConv1D._right_padding"),
     (f"{_SUBMODULES}.subsampling", "ConvSubsampling._sampling_num"),
     (f"{_SUBMODULES}.subsampling", "ConvSubsampling._subsampling"),
+    ("torch", "_foreach_copy_"),
+    ("torch._subclasses", "FakeTensorMode"),
     ("torch", "_softmax_backward_data"),
     ("torch.nn", "Module._backward_hooks"),
     ("torch.nn", "Module._backward_pre_hooks"),

@@ -1,7 +1,7 @@
 """What every layer shares in one forward pass: the rows' lengths, their layouts and the precision."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,13 @@ import torch
 from nemo.utils import avoid_float16_autocast_context
 from torch import Tensor
 
-from nemo_ext.ops.packed.groups import plan_groups
+from nemo_ext.ops.packed.casting import cast_together
+from nemo_ext.ops.packed.groups import Rows
 from nemo_ext.ops.packed.kernels import Affine, Kernels
 from nemo_ext.ops.packed.layout import Spacing, plan_spacing, runs, scattered, to_device
+
+# A GPU never gets more launches than from stock. Only the casts that we save pay for a second group of attention.
+_GROUPS_UNDER_AUTOCAST, _GROUPS_OTHERWISE = 2, 1
 
 
 class Precision(NamedTuple):
@@ -45,7 +49,7 @@ class PackedBatch:
     Args:
         lengths: of the rows.
         padded_length: of stock's batch.
-        hidden: what limited context hides, as `plan_groups` takes it.
+        hidden: what limited context hides, as `Rows` takes it.
         on_cpu_path: whether to spend calls to save arithmetic. The other path suits a GPU, and bounds its launches.
     """
 
@@ -63,9 +67,12 @@ class PackedBatch:
         self.lengths, self.padded_length, self.device = lengths, padded_length, device
         self.precision, self.kernels, self.on_cpu_path = precision, kernels, on_cpu_path
         self._places = to_device(runs(np.arange(len(lengths)) * padded_length, lengths), device)
+        most_groups = _GROUPS_UNDER_AUTOCAST if precision.products != precision.stream else _GROUPS_OTHERWISE
         # Planned for the first layer that asks.
-        self.grouping = functools.cache(
-            lambda heads: plan_groups(lengths, heads, hidden, on_cpu_path, precision.attention, device)
+        self.rows = functools.cache(
+            lambda heads: Rows(
+                lengths, heads, hidden, None if on_cpu_path else most_groups, precision.attention, device
+            )
         )
         self.spacing: Callable[[int, int, bool], Spacing] = functools.cache(
             lambda left, right, tails: plan_spacing(lengths, left, right, padded_length if tails else None, device)
@@ -81,6 +88,7 @@ class PackedBatch:
         return scattered(frames, self._places, shape[0] * shape[1]).unflatten(0, shape).mT
 
 
-def weights_of(module: Any, dtype: torch.dtype) -> Affine:
-    weight, bias = module.weight, module.bias
-    return Affine(weight.to(dtype), None if bias is None else bias.to(dtype))
+def weights_of(modules: Sequence[Any], dtype: torch.dtype) -> list[Affine]:
+    """The weight and the bias of each module, in `dtype`."""
+    cast = iter(cast_together([each for m in modules for each in (m.weight, m.bias) if each is not None], dtype))
+    return [Affine(next(cast), None if module.bias is None else next(cast)) for module in modules]

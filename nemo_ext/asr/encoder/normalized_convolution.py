@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from nemo.collections.asr.parts.submodules.conformer_modules import ConformerConvolution
 from torch import Tensor, nn
 
-from nemo_ext.asr.encoder.batch import PackedBatch, weights_of
+from nemo_ext.asr.encoder.batch import PackedBatch
 from nemo_ext.ops.packed.batch_norm import Moments, normalize_frames, padded_moments
 from nemo_ext.ops.packed.kernels import Affine
 
@@ -19,8 +19,8 @@ class NormalizedConvolution:
         self.has_run = False
         self.moments: Moments | None = None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        norm, batch, convolution = self.norm, self.batch, weights_of(self.depthwise, x.dtype)
+    def __call__(self, x: Tensor, convolution: Affine) -> Tensor:
+        norm, batch = self.norm, self.batch
         takes_statistics = norm.training and not isinstance(norm, nn.LayerNorm)
         spacing = batch.spacing(self.depthwise._left_padding, self.depthwise._right_padding, takes_statistics)
         if not takes_statistics:

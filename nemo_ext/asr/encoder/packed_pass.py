@@ -94,13 +94,14 @@ def _hidden_by_context(encoder: ConformerEncoder, longest: int, device: torch.de
 def _subsample(
     module: ConvSubsampling, features: Tensor, lengths: np.ndarray, batch: PackedBatch, run: Callable[..., Tensor]
 ) -> Tensor:
-    dtype, padding = batch.precision.products, _padding(module)
+    padding, layers = _padding(module), [each for each in module.conv if isinstance(each, nn.Conv2d)]
+    *convolutions, out = weights_of([*layers, module.out], batch.precision.products)
     stages: list[Stage] = []
-    for convolution in (each for each in module.conv if isinstance(each, nn.Conv2d)):
-        if convolution.kernel_size == (1, 1):
-            stages[-1] = stages[-1]._replace(pointwise=weights_of(convolution, dtype))
+    for convolution in convolutions:
+        if convolution.weight.shape[2] == 1:
+            stages[-1] = stages[-1]._replace(pointwise=convolution)
         else:
-            stages.append(Stage(weights_of(convolution, dtype), None))
+            stages.append(Stage(convolution, None))
     cells_per_frame = len(stages[0].strided.weight) * (features.shape[1] + padding) / 4
     most_frames = int((_PIECE_ON_CPU if batch.on_cpu_path else _PIECE_ON_GPU) / cells_per_frame)
     if module.subsampling_conv_chunking_factor > 1:
@@ -111,7 +112,7 @@ def _subsample(
             subsample(features[rows], lengths[rows], stages, padding, batch.kernels)
             for rows in pieces(lengths, most_frames)
         ]
-        return F.linear(joined(parts), *weights_of(module.out, dtype)).to(batch.precision.stream)
+        return F.linear(joined(parts), *out).to(batch.precision.stream)
 
     return run(subsample_and_project, features)
 
@@ -143,7 +144,7 @@ def _captured_layers(encoder: ConformerEncoder) -> list[int]:
 
 def _output(encoder: ConformerEncoder, x: Tensor, batch: PackedBatch) -> Tensor:
     if encoder.out_proj is not None:
-        x = F.linear(x.to(batch.precision.products), *weights_of(encoder.out_proj, batch.precision.products))
+        x = F.linear(x.to(batch.precision.products), *weights_of([encoder.out_proj], batch.precision.products)[0])
     return batch.unpack(x)
 
 

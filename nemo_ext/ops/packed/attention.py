@@ -1,6 +1,6 @@
-"""Self-attention within each row, with or without Transformer-XL's relative positions."""
+"""Self-attention in plain torch on padded groups of rows, with or without Transformer-XL's relative positions."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,30 +8,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nemo_ext.ops.packed.groups import Group, Grouping
-from nemo_ext.ops.packed.kernels import Kernels
+from nemo_ext.ops.packed.kernels import Relative, kept_scale
 from nemo_ext.ops.packed.layout import scattered
-from nemo_ext.ops.packed.projections import kept_scale
 
 
-class Relative(NamedTuple):
-    """The terms of relative attention.
-
-    Attributes:
-        positions: projected, `[2 * longest - 1, width]`, from the furthest key behind to the furthest ahead.
-        biases: `[2, heads, head width]`: the paper's v, for positions, then its u, for content.
-    """
-
-    positions: Tensor
-    biases: Tensor
-
-
-def attend(qkv: Tensor, relative: Relative | None, grouping: Grouping, dropout: float, kernels: Kernels) -> Tensor:
-    """Queries, keys and values side by side, `[frames, 3 * width]`, to the context, `[frames, width]`."""
-    return _Attend.apply(qkv, *(relative or (None, None)), grouping, dropout, kernels)
+def attend_in_groups(qkv: Tensor, relative: Relative | None, grouping: Grouping, dropout: float) -> Tensor:
+    return _Attend.apply(qkv, *(relative or (None, None)), grouping, dropout)
 
 
 def attend_with_sdpa(qkv: Tensor, relative: Relative | None, grouping: Grouping, dropout: float) -> Tensor:
-    """`attend` through torch's `scaled_dot_product_attention`, which keeps the padded groups for backward."""
+    """The same through torch's `scaled_dot_product_attention`, which keeps the padded groups for backward."""
     if not grouping.groups:  # No frames, but every weight still gets its gradient.
         return qkv[:, : qkv.shape[1] // 3] + sum(term.sum() for term in relative or ())
     parts = _unpacked(qkv, grouping).unbind(0)
@@ -60,20 +46,17 @@ class _Attend(torch.autograd.Function):
         biases: Tensor | None,
         grouping: Grouping,
         dropout: float,
-        kernels: Kernels,
     ) -> Tensor:
         slots = _grouped(qkv, biases, grouping)
         context, kept = torch.empty_like(slots[0]), []
         for group in grouping.groups:
             in_group = group.of(slots)
-            weights = dropped = _scores(in_group, positions, group).softmax(-1)
-            record = kernels.draw(weights, dropout) if dropout else None
-            if record is not None:
-                dropped = kernels.drop(weights, record, dropout, kept_scale(dropout))
+            weights = _scores(in_group, positions, group).softmax(-1)
+            dropped, is_kept = torch.native_dropout(weights, dropout, True) if dropout else (weights, None)
             torch.bmm(dropped, in_group[-1], out=group.of(context))
             if any(ctx.needs_input_grad):
-                kept += [weights, record]
-        ctx.grouping, ctx.dropout, ctx.kernels = grouping, dropout, kernels
+                kept += [weights, is_kept]
+        ctx.grouping, ctx.dropout = grouping, dropout
         ctx.save_for_backward(qkv, positions, biases, *kept)
         return context.index_select(0, grouping.places).view(len(qkv), qkv.shape[1] // 3)
 
@@ -81,21 +64,20 @@ class _Attend(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         qkv, positions, biases, *kept = ctx.saved_tensors
-        grouping, dropout, kernels = ctx.grouping, ctx.dropout, ctx.kernels
+        grouping, dropout = ctx.grouping, ctx.dropout
         slots = _grouped(qkv, biases, grouping)
         head_width = slots.shape[2]
         scale = head_width**-0.5
         of_context = scattered(gradient.reshape(-1, head_width), grouping.places, slots.shape[1])
         of_slots = torch.empty_like(slots)
         of_positions = None if positions is None else torch.zeros_like(positions)
-        for group, weights, record in zip(grouping.groups, kept[::2], kept[1::2], strict=True):
+        for group, weights, is_kept in zip(grouping.groups, kept[::2], kept[1::2], strict=True):
             *_, queries, keys, values = in_group = group.of(slots)
             *_, of_queries, of_keys, of_values = of_group = group.of(of_slots)
             dropped, of_weights = weights, group.of(of_context) @ values.mT
-            if record is not None:
-                dropped, of_weights = (
-                    kernels.drop(x, record, dropout, kept_scale(dropout)) for x in (dropped, of_weights)
-                )
+            if is_kept is not None:
+                dropped = torch.ops.aten.native_dropout_backward(weights, is_kept, kept_scale(dropout))
+                of_weights = torch.ops.aten.native_dropout_backward(of_weights, is_kept, kept_scale(dropout))
             torch.bmm(dropped.mT, group.of(of_context), out=of_values)
             of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
             of_queries.baddbmm_(of_scores, keys, beta=0, alpha=scale)
@@ -110,7 +92,7 @@ class _Attend(torch.autograd.Function):
         if biases is not None:
             of_biases = of_parts[:2].sum(1)
             of_parts[1].add_(of_parts[0])
-        return of_parts[-3:].transpose(0, 1).reshape(qkv.shape), of_positions, of_biases, None, None, None
+        return of_parts[-3:].transpose(0, 1).reshape(qkv.shape), of_positions, of_biases, None, None
 
 
 def _unpacked(qkv: Tensor, grouping: Grouping) -> Tensor:

@@ -26,6 +26,7 @@ from nemo_ext.ops.cpu_tools.simd import (
 from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
 from nemo_ext.ops.operator import needs_gradient
 from nemo_ext.ops.packed import reference
+from nemo_ext.ops.packed.cpu_tiles import clear
 from nemo_ext.ops.packed.cpu_vectors import load_before, store_before, where_below
 from nemo_ext.ops.packed.kernels import Affine
 
@@ -120,12 +121,6 @@ def _add_line(sums: Any, line: int, left: Any, middle: Any, right: Any, bias: An
         _accumulate(sums, _BIAS, bias)
 
 
-@inlined
-def _clear(cells: Any, vectors: int) -> None:
-    for vector in range(vectors):
-        store(cells, vector * LANES, splat(0.0))
-
-
 @step
 def _take_times(
     x: np.ndarray,
@@ -156,7 +151,7 @@ def _take_times(
                 if is_live[2 * start + line]:
                     _first_line(at(x, 2 * (2 * start + line - padding) * stride), stride, first, cells, first_bands)
                 else:
-                    _clear(cells, first_bands)
+                    clear(cells, first_bands * LANES)
             if not len(sums):
                 for time in range(count):
                     out = at(result, (start + time) * bands * channels)
@@ -164,7 +159,7 @@ def _take_times(
                 continue
             of_first = at(sums, (task * len(weights) + vector) * pair_size)
             of_second = at(of_first, pair_size // 2)
-            _clear(of_tile, tile_size)
+            clear(of_tile, tile_size * LANES)
             for time in range(count):
                 top, gradient = 2 * time * columns * LANES, at(result, (start + time) * bands * channels)
                 _second_line_backward(

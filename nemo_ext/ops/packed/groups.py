@@ -1,5 +1,7 @@
 """Attention's layout: rows of similar length, padded to the longest of their group."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -44,23 +46,46 @@ class Grouping(NamedTuple):
     places: Tensor
 
 
-def plan_groups(
-    lengths: np.ndarray, heads: int, hidden: Tensor | None, row_by_row: bool, dtype: torch.dtype, device: torch.device
-) -> Grouping:
-    """Group the rows: each alone, or in at most two groups whatever the batch size.
+@dataclass(frozen=True)
+class Rows:
+    """The rows that attention works within. Each layout is planned for the first layer that asks for it.
 
-    Args:
+    Attributes:
         hidden: `[longest, longest]`, true where limited context hides a key from a query.
+        most_groups: 1 or 2, whatever the batch size; or None for a group for each row.
     """
+
+    lengths: np.ndarray
+    heads: int
+    hidden: Tensor | None
+    most_groups: int | None
+    dtype: torch.dtype
+    device: torch.device
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        return _plan_groups(self)
+
+    @cached_property
+    def context_mask(self) -> Tensor | None:
+        """`hidden` as a term of the scores."""
+        return None if self.hidden is None else _as_term(self.hidden, self.dtype)
+
+
+def _plan_groups(batch: Rows) -> Grouping:
+    lengths, heads, most_groups, device = batch.lengths, batch.heads, batch.most_groups, batch.device
     rows = np.flatnonzero(lengths)
-    members = list(rows[:, None]) if row_by_row or not len(rows) else _short_and_long(rows, lengths)
+    if most_groups is None or not len(rows):
+        members = list(rows[:, None])
+    else:
+        members = [rows] if most_groups == 1 else _short_and_long(rows, lengths)
     starts, groups, start = starts_of(lengths), [], 0
     sources, is_real = [np.zeros(0, np.int64)], [np.zeros(0, bool)]
     for chosen in members:
         sizes = lengths[chosen, None]
         times = np.arange(sizes.max())
         slots = (starts[chosen, None] + np.minimum(times, sizes - 1)) * heads + np.arange(heads)[:, None, None]
-        groups.append(Group(start, heads, len(chosen), len(times), _mask(sizes, hidden, dtype, device)))
+        groups.append(Group(start, heads, len(chosen), len(times), _mask(sizes, batch.hidden, batch.dtype, device)))
         sources.append(slots.ravel())
         is_real.append(np.broadcast_to(times < sizes, slots.shape).ravel())
         start += slots.size
@@ -86,6 +111,8 @@ def _mask(sizes: np.ndarray, hidden: Tensor | None, dtype: torch.dtype, device: 
         is_padding = torch.arange(length, device=device) >= to_device(sizes, device)
         # A padded query keeps all its row's keys, since a softmax over none is NaN.
         unseen = is_padding[:, None] if unseen is None else is_padding[:, None] | (unseen & ~is_padding[..., None])
-    if unseen is None:
-        return None
-    return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf).expand(len(sizes), length, length)
+    return None if unseen is None else _as_term(unseen, dtype).expand(len(sizes), length, length)
+
+
+def _as_term(unseen: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from nemo_ext.ops.packed.groups import Rows
 from nemo_ext.ops.packed.layout import Spacing
 
 # Swish and its slope are both exactly 0 here, in every dtype. A cell that dropout removes needs no other record.
@@ -15,10 +16,22 @@ class Affine(NamedTuple):
     bias: Tensor | None
 
 
-class Kernels(Protocol):
-    """Dropout does not rescale here; callers fold that into a factor that they apply anyway.
+class Relative(NamedTuple):
+    """The terms of relative attention.
 
-    Only `gated_depthwise` and `stem` are differentiable. The others are steps of hand-written passes.
+    Attributes:
+        positions: projected, `[2 * longest - 1, width]`, from the furthest key behind to the furthest ahead.
+        biases: `[2, heads, head width]`: the paper's v, for positions, then its u, for content.
+    """
+
+    positions: Tensor
+    biases: Tensor
+
+
+class Kernels(Protocol):
+    """The last three are differentiable.
+
+    The others are steps of hand-written passes. Their dropout does not rescale: callers fold that into a factor.
     """
 
     def draw(self, like: Tensor, rate: float) -> Tensor:
@@ -36,6 +49,9 @@ class Kernels(Protocol):
     def swish_backward(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """The result of `swish` again, and the gradient of `x`. It may overwrite `gradient`."""
 
+    def attend(self, qkv: Tensor, relative: Relative | None, rows: Rows, dropout: float) -> Tensor:
+        """Queries, keys and values side by side, `[frames, 3 * width]`, to the context, `[frames, width]`."""
+
     def gated_depthwise(self, x: Tensor, convolution: Affine, spacing: Spacing) -> Tensor:
         """GLU, then a depthwise convolution within each row: `[frames, 2 * width]` to `[outputs, width]`."""
 
@@ -47,6 +63,11 @@ class Kernels(Protocol):
             gaps: the times after the first convolution that lie between rows, and must be zero.
             padding: before each axis. After it there is always 1.
         """
+
+
+def kept_scale(rate: float) -> float:
+    """What dropout multiplies the cells that it keeps by."""
+    return 1 / (1 - rate) if rate < 1 else 0.0
 
 
 def load(backend: str) -> Kernels:

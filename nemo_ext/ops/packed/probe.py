@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from nemo_ext.ops.packed import reference
-from nemo_ext.ops.packed.kernels import Affine, Kernels
+from nemo_ext.ops.packed.groups import Rows
+from nemo_ext.ops.packed.kernels import Affine, Kernels, Relative
 from nemo_ext.ops.packed.layout import plan_spacing
 from nemo_ext.ops.probe_tools import expect_close, expect_same_gradients, noise
 
@@ -23,6 +24,7 @@ def check(kernels: Kernels, device: torch.device, variant: None) -> None:
     ):
         _check_swish(kernels, device)
         _check_dropout(kernels, device)
+        _check_attention(kernels, device)
         _check_depthwise(kernels, device)
         _check_stem(kernels, device)
 
@@ -51,6 +53,18 @@ def _expect_share(cells: Tensor, share: float) -> None:
     # Ten standard deviations, so that chance never fails it.
     if abs((found := cells.float().mean().item()) - share) > 0.1:
         raise AssertionError(f"dropout took {found:.2f} of the cells for {share}")
+
+
+def _check_attention(kernels: Kernels, device: torch.device) -> None:
+    hidden = torch.ones(37, 37, dtype=torch.bool, device=device).triu(20)
+    rows = Rows(np.array([37, 0, 1, 5]), 2, hidden, 2, torch.float32, device)
+
+    def run(chosen: Kernels, qkv: Tensor, *relative: Tensor) -> Tensor:
+        return chosen.attend(qkv, Relative(*relative) if relative else None, rows, 0.0)
+
+    inputs = [noise(*shape, device=device) for shape in ((43, 6 * _CHANNELS), (73, 2 * _CHANNELS), (2, 2, _CHANNELS))]
+    for given in (inputs, inputs[:1]):
+        expect_same_gradients(functools.partial(run, kernels), functools.partial(run, reference), given)
 
 
 def _check_depthwise(kernels: Kernels, device: torch.device) -> None:

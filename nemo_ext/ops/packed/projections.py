@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nemo_ext.ops.packed.kernels import Affine, Kernels
+from nemo_ext.ops.packed.kernels import Affine, Kernels, kept_scale
 from nemo_ext.ops.packed.layout import joined
 
 
@@ -37,11 +37,6 @@ def normalize_and_project(x: Tensor, norm: Affine, eps: float, linears: Sequence
 def project_and_add(residual: Tensor, x: Tensor, linear: Affine, closing: Closing, kernels: Kernels) -> Tensor:
     """`residual + factor * dropout(linear(dropout(swish(x))))`. Inner dropout overwrites cells of `x`."""
     return _ProjectAndAdd.apply(residual, x, *linear, closing, kernels)
-
-
-def kept_scale(rate: float) -> float:
-    """What dropout multiplies the cells that it keeps by."""
-    return 1 / (1 - rate) if rate < 1 else 0.0
 
 
 class _NormalizeAndProject(torch.autograd.Function):

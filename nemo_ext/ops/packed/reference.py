@@ -6,7 +6,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from nemo_ext.ops.operator import needs_gradient
-from nemo_ext.ops.packed.kernels import DROPPED, Affine
+from nemo_ext.ops.packed.attention import attend_in_groups
+from nemo_ext.ops.packed.groups import Rows
+from nemo_ext.ops.packed.kernels import DROPPED, Affine, Relative
 from nemo_ext.ops.packed.layout import Spacing, scattered
 
 
@@ -32,6 +34,10 @@ def swish_backward(x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     return F.silu(x), torch.ops.aten.silu_backward(gradient, x)
 
 
+def attend(qkv: Tensor, relative: Relative | None, rows: Rows, dropout: float) -> Tensor:
+    return attend_in_groups(qkv, relative, rows.grouping, dropout)
+
+
 def gated_depthwise(x: Tensor, convolution: Affine, spacing: Spacing) -> Tensor:
     weight, bias = convolution
     spaced = scattered(F.glu(x), spacing.places, spacing.size)
@@ -51,8 +57,9 @@ def halve(x: Tensor, convolution: Affine, padding: int) -> Tensor:
     """A 3 x 3 convolution of stride 2 over `[time, bands, channels]`, where `time` is even."""
     (time, bands, channels), (weight, bias) = x.shape, convolution
     y = F.conv2d(x[None].permute(0, 3, 1, 2), weight, bias, 2, padding, groups=channels // weight.shape[1])
+    y = y.squeeze(0).permute(1, 2, 0)
     # Causal padding is uneven. Padding evenly and cropping the result spares a copy of the larger input.
-    return y.squeeze(0).permute(1, 2, 0)[: time // 2, : (bands + padding) // 2]
+    return y if padding == 1 else y[: time // 2, : (bands + padding) // 2]
 
 
 def rectify(x: Tensor, gaps: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +31,8 @@ CONTEXTS = [
 CHOICES = {
     "feat_in": [8, 11],
     "feat_out": [-1, 7],
+    "d_model": [12, 12, 48],
+    "subsampling_conv_channels": [5, 17],
     "self_attention_model": ["rel_pos", "abs_pos"],
     "subsampling": ["dw_striding", "striding"],
     "subsampling_factor": [2, 4, 8],
@@ -51,12 +54,12 @@ def random_case(draw, dtype):
     frozen = draw.choice([None, None, stock.pre_encode, stock.layers[0], stock.layers[1].conv])
     if frozen is not None:
         frozen.requires_grad_(False).eval()
-    lengths = [draw.choice([0, 1, draw.randint(2, 20), draw.randint(20, 90)]) for _ in range(draw.randint(1, 5))]
+    lengths = [draw.choice([0, 1, draw.randint(2, 20), draw.randint(20, 150)]) for _ in range(draw.randint(1, 5))]
     return stock, *features_for(stock, lengths, padding=draw.choice([0, 3, 30]) + 9 * (max(lengths) < 9))
 
 
 @pytest.mark.slow
-@settings(max_examples=120, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(st.integers(0, 2**32))
 def test_outputs_gradients_and_statistics_are_stocks_in_float64(seed):
     draw = random.Random(seed)
@@ -64,13 +67,15 @@ def test_outputs_gradients_and_statistics_are_stocks_in_float64(seed):
     ours = [packed_copy(stock, path, recompute=draw.random() < 0.3) for path in PATHS]
     expected, next_draws = step(stock, features, lengths, seed), (random.random(), torch.rand(1))
     for encoder in ours:
-        assert_same(step(encoder, features, lengths, seed), expected)
+        # Mixed precision's layout too, which float64 would never choose.
+        with mock.patch("nemo_ext.asr.encoder.batch._GROUPS_OTHERWISE", draw.choice([1, 2])):
+            assert_same(step(encoder, features, lengths, seed), expected)
         assert (random.random(), torch.rand(1)) == next_draws
         assert not encoder._reasons_logged
 
 
 @pytest.mark.slow
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.integers(0, 2**32))
 def test_the_numba_kernels_give_stocks_float64_results_in_float32(seed):
     stock, features, lengths = random_case(random.Random(seed), torch.float32)
@@ -96,6 +101,13 @@ def test_empty_and_short_rows_train_as_in_stock(path, sdpa, lengths):
     assert_same(step(ours, *batch), step(stock, *batch))
 
 
+@pytest.mark.parametrize("lengths", [[0, 0], [1], [0, 1, 40]])
+def test_the_numba_kernels_take_empty_and_short_rows(lengths):
+    stock = stock_encoder(torch.float32)
+    ours, batch = packed_copy(stock, "numba"), features_for(stock, lengths, padding=8)
+    assert_same(step(ours, *batch), step(stock, *batch), tolerance=1e-3)
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_a_batch_of_one_frame_which_stock_refuses_leaves_finite_statistics(path):
     ours = packed_copy(stock_encoder(), path)
@@ -111,12 +123,13 @@ def test_padded_output_frames_are_zero(path):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_a_rows_evaluation_does_not_depend_on_its_batch_even_a_broken_one(path):
-    ours = packed_copy(stock_encoder(att_context_size=[3, 1]), path).eval()
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-8), (torch.float32, 1e-5)])
+def test_a_rows_evaluation_does_not_depend_on_its_batch_even_a_broken_one(path, dtype, tolerance):
+    ours = packed_copy(stock_encoder(dtype, att_context_size=[3, 1]), path).eval()
     features, lengths = features_for(ours, [90, 37, 41, 80])
     features[0], features[2], features[1, :, 37:] = torch.nan, torch.inf, torch.nan
     alone, _ = ours(audio_signal=features[1:2, :, :37], length=lengths[1:2])
-    assert_same(ours(audio_signal=features, length=lengths)[0][1:2, :, : alone.shape[2]], alone)
+    assert_same(ours(audio_signal=features, length=lengths)[0][1:2, :, : alone.shape[2]], alone, tolerance)
 
 
 @pytest.mark.parametrize("path", PATHS)

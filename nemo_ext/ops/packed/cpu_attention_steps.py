@@ -1,0 +1,180 @@
+"""Attention for one head of one row, a block of queries at a time, so that its scores never leave the cache.
+
+Of the scores by offset, a block needs only a window as wide as the row plus the block: half of what stock computes.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nemo_ext.ops.cpu_tools.simd import LANES, at, at_least, inlined, load, splat, step, store, total
+from nemo_ext.ops.packed.cpu_tiles import clear, multiply, padded, read, read_transposed, write
+from nemo_ext.ops.packed.cpu_vectors import exp, load_before, uniform, where_below
+
+BLOCK = 16
+_NEGLIGIBLE = -60.0  # Smaller weights would make subnormal products, which are slow.
+
+
+class Head(NamedTuple):
+    """One head of one row. Matrices are a pointer and a pitch.
+
+    Attributes:
+        size: the head's width. A frame's key is `width` after its query, and its value as far again.
+        biases: for positions, for content, and zeros; each `padded(size)` long.
+        positions: `[offsets, padded(size)]`, pointing at offset 0; `transposed` is the same as `[size, offsets]`.
+        mask: added to the scores, unless its pitch is 0.
+        weights: the softmax, `[frames, padded(frames)]`, if `keeps_weights`.
+        first_cell: the index of `weights` among the batch's, which dropout's draws follow from.
+    """
+
+    frames: int
+    size: int
+    width: int
+    qkv: Any
+    biases: Any
+    is_relative: bool
+    positions: Any
+    transposed: tuple[Any, int]
+    mask: tuple[Any, int]
+    weights: Any
+    keeps_weights: bool
+    first_cell: int
+    key: int
+    rate: float
+    kept_scale: float
+
+
+class Scratch(NamedTuple):
+    """Four tiles for a whole row's keys or values, five for a block's, and three for a block's scores, of `pitch`."""
+
+    rows: tuple[Any, Any, Any, Any]
+    blocks: tuple[Any, Any, Any, Any, Any]
+    scores: tuple[Any, Any, Any]
+    pitch: int
+
+
+@inlined
+def _kept(head: Head, cell: int) -> Any:
+    if not head.rate:
+        return splat(1.0)
+    return where_below(uniform(head.key, head.first_cell + cell), splat(head.rate), splat(0.0), splat(head.kept_scale))
+
+
+@inlined
+def _read_queries(head: Head, start: int, count: int, for_positions: Any, for_content: Any) -> None:
+    queries = at(head.qkv, start * 3 * head.width), 3 * head.width
+    read(for_positions, queries, count, head.size, head.biases)
+    read(for_content, queries, count, head.size, at(head.biases, padded(head.size)))
+
+
+@step
+def _softmax(head: Head, query: int, line: Any, by_key: Any) -> None:
+    """Turn a line of content scores into the weights that dropout leaves."""
+    frames, columns, scale = head.frames, padded(head.frames), head.size**-0.5
+    for key in range(0, columns, LANES):
+        score = (load(line, key) + load(by_key, key) if head.is_relative else load(line, key)) * scale
+        if head.mask[1]:
+            score = score + load_before(at(head.mask[0], query * head.mask[1]), key, frames)
+        store(line, key, score)
+    for key in range(frames, columns):
+        line[key] = -np.inf
+    highest = load(line, 0)
+    for key in range(LANES, columns, LANES):
+        highest = at_least(highest, load(line, key))
+    store(line, columns, highest)
+    peak, sums, floor = line[columns], splat(0.0), splat(_NEGLIGIBLE)
+    for lane in range(1, LANES):
+        peak = max(peak, line[columns + lane])
+    for key in range(0, columns, LANES):
+        score = load(line, key) - peak
+        weight = where_below(score, floor, splat(0.0), exp(at_least(score, floor)))
+        store(line, key, weight)
+        sums = sums + weight
+    inverse = 1 / total(sums)
+    for key in range(0, columns, LANES):
+        weight = load(line, key) * inverse
+        if head.keeps_weights:
+            store(head.weights, query * columns + key, weight)
+        store(line, key, weight * _kept(head, query * columns + key))
+
+
+@step
+def attend_forward(head: Head, scratch: Scratch, context: Any) -> None:
+    frames, size, width, pitch, wide = head.frames, head.size, head.width, scratch.pitch, padded(head.size)
+    (keys, values, _, _), (for_positions, for_content, result, _, _) = scratch.rows, scratch.blocks
+    scores, by_offset, _ = scratch.scores
+    read_transposed((keys, pitch), (at(head.qkv, width), 3 * width), frames, size)
+    read(values, (at(head.qkv, 2 * width), 3 * width), frames, size, at(head.biases, 2 * wide))
+    for start in range(0, frames, BLOCK):
+        count = min(BLOCK, frames - start)
+        _read_queries(head, start, count, for_positions, for_content)
+        multiply((scores, pitch), (for_content, wide, 1), (keys, pitch), (count, size, frames), False)
+        if head.is_relative:
+            window = at(head.transposed[0], 1 - start - count), head.transposed[1]
+            multiply((by_offset, pitch), (for_positions, wide, 1), window, (count, size, frames + count - 1), False)
+        for row in range(count):
+            _softmax(head, start + row, at(scores, row * pitch), at(by_offset, row * pitch + count - 1 - row))
+        multiply((result, wide), (scores, pitch, 1), (values, wide), (count, frames, size), False)
+        write((at(context, start * width), width), result, count, size)
+
+
+@step
+def _softmax_backward(head: Head, query: int, line: Any, dropped: Any, by_key: Any) -> None:
+    """Turn the gradient of a line of dropped weights into that of its scores, and rebuild those weights."""
+    columns, sums = padded(head.frames), splat(0.0)
+    weights = at(head.weights, query * columns)
+    for key in range(0, columns, LANES):
+        weight = load(weights, key) * _kept(head, query * columns + key)
+        product = weight * load(line, key)
+        store(dropped, key, weight)
+        store(line, key, product)
+        sums = sums + product
+    mean, scale = total(sums), head.size**-0.5
+    for key in range(0, columns, LANES):
+        gradient = (load(line, key) - load(weights, key) * mean) * scale
+        store(line, key, gradient)
+        store(by_key, key, gradient)
+
+
+@inlined
+def _add_lines(sums: Any, block: Any, count: int, wide: int) -> None:
+    for row in range(count):
+        for column in range(0, wide, LANES):
+            store(sums, column, load(sums, column) + load(block, row * wide + column))
+
+
+@step
+def attend_backward(
+    head: Head, scratch: Scratch, of_context: Any, of_qkv: Any, of_positions: Any, of_biases: Any
+) -> None:
+    """Write the row's `of_qkv`, and add to `of_positions` and `of_biases`."""
+    frames, size, width, pitch, wide = head.frames, head.size, head.width, scratch.pitch, padded(head.size)
+    keys, values, of_keys, of_values = scratch.rows
+    for_positions, for_content, upstream, of_queries, of_position_queries = scratch.blocks
+    (of_scores, by_offset, dropped), zeros = scratch.scores, at(head.biases, 2 * wide)
+    read(keys, (at(head.qkv, width), 3 * width), frames, size, zeros)
+    read_transposed((values, pitch), (at(head.qkv, 2 * width), 3 * width), frames, size)
+    for start in range(0, frames, BLOCK):
+        count, adds = min(BLOCK, frames - start), start > 0
+        _read_queries(head, start, count, for_positions, for_content)
+        read(upstream, (at(of_context, start * width), width), count, size, zeros)
+        multiply((of_scores, pitch), (upstream, wide, 1), (values, pitch), (count, size, frames), False)
+        for row in range(count):
+            line = row * pitch
+            clear(at(by_offset, line), padded(frames + 2 * BLOCK))
+            by_key = at(by_offset, line + count - 1 - row)
+            _softmax_backward(head, start + row, at(of_scores, line), at(dropped, line), by_key)
+        multiply((of_values, wide), (dropped, 1, pitch), (upstream, wide), (frames, count, size), adds)
+        multiply((of_keys, wide), (of_scores, 1, pitch), (for_content, wide), (frames, count, size), adds)
+        multiply((of_queries, wide), (of_scores, pitch, 1), (keys, wide), (count, frames, size), False)
+        if head.is_relative:
+            first, offsets = (1 - start - count) * wide, frames + count - 1
+            window, of_window = (at(head.positions, first), wide), (at(of_positions, first), wide)
+            multiply(of_window, (by_offset, 1, pitch), (for_positions, wide), (offsets, count, size), True)
+            multiply((of_position_queries, wide), (by_offset, pitch, 1), window, (count, offsets, size), False)
+            _add_lines(of_biases, of_position_queries, count, wide)
+            _add_lines(at(of_biases, wide), of_queries, count, wide)
+            _add_lines(of_queries, of_position_queries, 1, count * wide)
+        write((at(of_qkv, start * 3 * width), 3 * width), of_queries, count, size)
+    write((at(of_qkv, width), 3 * width), of_keys, frames, size)
+    write((at(of_qkv, 2 * width), 3 * width), of_values, frames, size)
