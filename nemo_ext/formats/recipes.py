@@ -21,7 +21,7 @@ from nemo_ext.formats.config_files import MAX_BYTES, MAX_INTERPOLATIONS, MAX_VAL
 from nemo_ext.formats.files import from_home
 
 _NAME = "nemo_ext_user_recipe"
-_MAX_COMPOSED_VALUES = 10_000  # Hydra copies a config many times over
+_MAX_COMPOSED_VALUES = 50_000  # Hydra copies a config many times over
 _OVERRIDE = re.compile(r"([+~]*)([^.=@]*)")
 
 # NeMo registers the same two when it is imported.
@@ -142,10 +142,11 @@ def _needs_hydra(content: dict[str, Any], path: Path, overrides: Sequence[str]) 
 
 def _overridden(content: Any, overrides: Sequence[str]) -> DictConfig:
     setup_globals()  # Hydra's resolvers, such as `now`
-    recipe = OmegaConf.create(content)
-    OmegaConf.set_struct(recipe, True)
-    ConfigLoaderImpl._apply_overrides_to_config(OverridesParser.create().parse_overrides(list(overrides)), recipe)
-    OmegaConf.set_struct(recipe, False)
+    recipe: DictConfig = OmegaConf.create(content)
+    if overrides:
+        OmegaConf.set_struct(recipe, True)
+        ConfigLoaderImpl._apply_overrides_to_config(OverridesParser.create().parse_overrides(list(overrides)), recipe)
+        OmegaConf.set_struct(recipe, False)
     return recipe
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import Module
 from tqdm import tqdm
 
-from nemo_ext.asr.accelerate import build_replacement
+from nemo_ext.asr.fitting import why_not_replaceable
+from nemo_ext.asr.replacing import build_replacement
 from nemo_ext.measuring.memory import peak_extra_bytes
 from nemo_ext.ops.normalize.options import ALL_FEATURES, PER_FEATURE, kind_of
 from nemo_ext.replacements import BY_FEATURE, Replacement
@@ -21,7 +22,7 @@ _RAW_BOUND = 2e-3
 
 
 class Swaps:
-    """Our module for each of a stock model's that it fits. They share weights, so one model serves every set-up."""
+    """Our module for each that the switch would swap. They share stock's weights, so one model serves every set-up."""
 
     def __init__(self, model: Any, rows: Iterable[Replacement]) -> None:
         self.model = model
@@ -29,12 +30,7 @@ class Swaps:
         self.unfit: dict[str, str] = {}
         order = {attribute: index for index, attribute in enumerate(PHASE_OF)}  # in which a step runs them
         for row in sorted(rows, key=lambda row: order.get(row.attribute, len(order))):
-            module = getattr(model, row.attribute, None)
-            if module is None:
-                self.unfit[row.feature] = "the model has none"
-            elif type(module) is not row.stock_class():
-                self.unfit[row.feature] = f"there is no counterpart to {type(module).__name__}"
-            elif reason := row.our_class().why_no_gain(module, model):
+            if reason := why_not_replaceable(model, row):
                 self.unfit[row.feature] = reason
             else:
                 self.ours[row.feature] = build_replacement(model, row, {})
