@@ -50,7 +50,7 @@ def plot_step_times(
     title: str,
     *,
     memory: tuple[str, Sequence[float]] | None = None,
-    remark: str = "",
+    unit: str = "Milliseconds for each second of audio trained on",
 ) -> None:
     """A stacked bar of milliseconds for each run, with its note at the end. `memory` is a label and a size for each."""
     figure = Figure(figsize=(11, 2.2 + 0.5 * len(phases)), layout="constrained")
@@ -62,7 +62,7 @@ def plot_step_times(
         bars = axes[0].barh(list(phases), times, left=ends, height=0.6, label=phase)
         ends += times
     axes[0].bar_label(bars, list(notes), padding=6)
-    axes[0].set(xlabel=f"Milliseconds a step\n{remark}".strip(), xlim=(0, 1.3 * ends.max()))
+    axes[0].set(xlabel=unit, xlim=(0, 1.3 * ends.max()))
     axes[0].invert_yaxis()
     if memory:
         label, sizes = memory

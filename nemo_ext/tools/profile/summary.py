@@ -40,7 +40,7 @@ def draw(profile: Profile, path: Path, title: str) -> None:
     remarks = [_OTHER_BATCHES] * (BUCKETING in setups)
     remarks += ["On a CPU, stock's transducer loss is free of charge here."] * profile.stock_loss_is_free
     memory = f"MiB {'kept for backward' if for_backward else 'at the peak'}", [size / 2**20 for size in sizes]
-    plot_step_times(path, phases, notes, title, memory=memory, remark="\n".join(remarks))
+    plot_step_times(path, phases, notes, title, memory=memory, unit="\n".join(["Milliseconds a step", *remarks]))
 
 
 def verdicts(profile: Profile) -> list[str]:
