@@ -1,0 +1,1 @@
+"""`nemo-ext cache-codes`: speech in, Shar of codec tokens out."""

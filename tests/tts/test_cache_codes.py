@@ -1,0 +1,175 @@
+"""`nemo-ext cache-codes`, against the codec run on each recording alone."""
+
+import functools
+import json
+import pathlib
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from lhotse import CutSet
+from nemo.collections.tts.models import AudioCodecModel
+
+from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
+from nemo_ext.cli.main import main
+from nemo_ext.errors import InputError
+from nemo_ext.tts.batches import needs_codec
+from nemo_ext.tts.conversation_dataset import ConversationDataset
+from tests.support.tiny_emtts import MULTI_TURN, Stock, assets, build_model, make_trainer
+from tests.tts.conversations import AGENT_AUDIO, RATE, USER_AUDIO, conversation
+
+LENGTHS = (3000, 3100, 5000, 3200, 700, 4990, 3000)  # Some have the same number of frames.
+
+
+def noise(index):
+    return np.random.default_rng(index).uniform(-0.2, 0.2, LENGTHS[index]).astype(np.float32)
+
+
+@functools.cache
+def codec():
+    return AudioCodecModel.restore_from(str(assets() / "codec.nemo"), map_location="cpu").eval()
+
+
+def alone(audio):
+    return codec().encode(audio=torch.from_numpy(audio)[None], audio_len=torch.tensor([len(audio)]))[0][0].tolist()
+
+
+def loud(audio):
+    return 0.95 * (audio / np.abs(audio).max())
+
+
+def run(source, output, *options):
+    return main(["cache-codes", str(source), str(output), "--codec", str(assets() / "codec.nemo"), *options])
+
+
+def contents(folder):
+    return [(cut.id, cut.target_codes.load().tolist()) for cut in CutSet.from_shar(in_dir=folder)]
+
+
+def data(folder, rows):
+    dataset = {"shar_path": str(folder), "batch_size": rows, "shard_seed": 0, "force_finite": True}
+    return {"use_lhotse": True, "volume_norm": False, "dataset": dataset}
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    with (tmp_path / "train.json").open("w") as lines:
+        for index, samples in enumerate(LENGTHS):
+            soundfile.write(tmp_path / f"{index}.wav", noise(index), RATE, subtype="FLOAT")
+            entry = {"audio_filepath": f"{index}.wav", "duration": samples / RATE, "text": "007", "speaker": index}
+            context = {"context_audio_filepath": f"{index - 1}.wav"} if index else {"context_text": "calm"}
+            print(json.dumps(entry | context), file=lines)
+    return tmp_path / "train.json"
+
+
+def test_a_manifests_codes_are_those_of_each_recording_alone_and_stock_trains_on_them(manifest, tmp_path):
+    assert run(manifest, tmp_path / "shar", "--shard-size", "5") == 0
+    cuts = list(CutSet.from_shar(in_dir=tmp_path / "shar"))
+    expected = [alone(loud(noise(index))) for index in range(len(LENGTHS))]
+    assert [cut.target_codes.load().tolist() for cut in cuts] == expected
+    assert [cut.context_codes.load().tolist() for cut in cuts[1:]] == expected[:-1]
+    assert (cuts[0].supervisions[0].text, cuts[0].supervisions[0].context_text) == ("007", "calm")
+    trainer = make_trainer(tmp_path)
+    trainer.fit(build_model(Stock, trainer=trainer, train_ds=data(tmp_path / "shar", 4)))
+    assert trainer.global_step == 2
+
+
+def test_recordings_of_one_length_share_a_batch(manifest, tmp_path, monkeypatch):
+    sizes, encode = [], AudioCodecModel.encode
+    monkeypatch.setattr(
+        AudioCodecModel, "encode", lambda self, **given: sizes.append(len(given["audio"])) or encode(self, **given)
+    )
+    run(manifest, tmp_path / "shar", "--batch-duration", "1")
+    assert sorted(sizes) == [1, 2, 2, 3, 5]  # 16 frames fit three times in a second, and 10 five times.
+
+
+@pytest.mark.parametrize("form", ["cuts", "shar"])
+@pytest.mark.parametrize("stereo", [False, True])
+def test_cached_conversations_train_as_raw_ones_do_without_the_codec(tmp_path, form, stereo):
+    cuts = CutSet([conversation(tmp_path, cached=False, stereo=stereo).drop_in_memory_data()])
+    del cuts[0].custom["context_codes"]
+    source = tmp_path / "source"
+    if form == "cuts":
+        cuts.to_file(source := tmp_path / "cuts.jsonl.gz")
+    else:
+        source.mkdir()
+        cuts.to_shar(source, {"recording": "wav"} | ({} if stereo else {"target_audio": "wav"}))
+        cuts = CutSet.from_shar(in_dir=source).to_eager()
+    assert run(source, tmp_path / "shar", "--no-volume-norm") == 0
+
+    model = build_model(Ours, **MULTI_TURN, frame_stacking_factor=2, train_ds=data(tmp_path / "shar", 1))
+    cached = next(iter(model.train_dataloader()))
+    raw = ConversationDataset.for_model(model, volume_norm=False, mode="train")[cuts]
+    assert cached["audio_codes"][0].tolist() == alone(raw["audio"][0, :RATE].numpy())
+    assert cached["user_turn_codes"].tolist() == [alone(turn.numpy()) for turn in raw["user_audio_turn_splitted"]]
+    mixed = {key: value for key, value in cached.items() if not key.startswith("user_turn_codes")}
+    mixed |= {key: value for key, value in raw.items() if key.startswith("user_audio")}
+    assert (needs_codec(cached, model.cfg), needs_codec(mixed, model.cfg)) == (False, True)
+    expected = model.training_step(mixed, 0)
+    model._codec_helper = None
+    assert model.training_step(cached, 0) == expected
+
+
+def test_a_cropped_cut_falls_back_on_its_audio_or_says_that_it_has_none(tmp_path):
+    talk = conversation(tmp_path, cached=False)
+    del talk.custom["context_codes"]
+    CutSet([talk, talk.truncate(offset=0.1)]).to_file(tmp_path / "cuts.jsonl")
+    run(tmp_path / "cuts.jsonl", tmp_path / "shar", "--no-volume-norm")
+    whole, later = CutSet.from_shar(in_dir=tmp_path / "shar")
+    assert later.target_codes.load().tolist() == alone(AGENT_AUDIO[1600:])
+    dataset = ConversationDataset.for_model(build_model(Ours, **MULTI_TURN), volume_norm=False, mode="train")
+    batch = dataset[CutSet([whole.truncate(offset=0.5), later])]
+    assert batch["user_audio_turn_splitted"].tolist() == [USER_AUDIO[8000:11200].tolist()]
+    assert batch["user_turn_codes_indices"].tolist() == [[1, 0, 1600], [1, 6400, 9600]]
+    with pytest.raises(InputError, match="has no audio, and the user's is needed"):
+        dataset[CutSet([later.truncate(offset=0.4)])]
+
+
+@pytest.mark.parametrize("renames", [0, 4, 7, 11])
+def test_a_run_that_is_cut_short_resumes_with_nothing_lost_or_repeated(
+    manifest, tmp_path, monkeypatch, capsys, renames
+):
+    run(manifest, tmp_path / "unbroken", "--shard-size", "3")
+    replace, left = pathlib.Path.replace, iter(range(renames))
+
+    def replace_until_stopped(path, target):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pathlib.Path, "replace", replace_until_stopped)
+        assert run(manifest, tmp_path / "shar", "--shard-size", "3") == 130
+    with pytest.raises((AssertionError, OSError)):
+        contents(tmp_path / "shar")
+    assert run(manifest, tmp_path / "shar", "--shard-size", "3") == 0
+    assert contents(tmp_path / "shar") == contents(tmp_path / "unbroken")
+    assert (f"{renames // 4 * 3} of them from an earlier run" in capsys.readouterr().out) == (renames >= 4)
+
+
+def test_after_a_bad_file_only_the_shards_whose_input_changed_are_redone(manifest, tmp_path, capsys):
+    (tmp_path / "6.wav").write_text("not audio")
+    assert run(manifest, tmp_path / "shar", "--shard-size", "2") == 2
+    assert "train.json, line 7: cannot load" in capsys.readouterr().err
+    lines = manifest.read_text().splitlines(keepends=True)
+    manifest.write_text("".join([*lines[:2], lines[3]]))
+    assert run(manifest, tmp_path / "shar", "--shard-size", "2") == 0
+    assert "Wrote 3 cuts" in (said := capsys.readouterr().out) and "2 of them" in said
+    assert [codes for _, codes in contents(tmp_path / "shar")] == [alone(loud(noise(index))) for index in (0, 1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "options", "message"),
+    [
+        ("nowhere.json", "shar", [], "nowhere.json does not exist"),
+        ("train.json", ".", [], "neither empty nor the output of an interrupted run"),
+        (".", "shar", [], "holds no cuts"),
+        ("0.wav", "shar", [], "0.wav"),
+        ("train.json", "shar", ["--codec", "ASR"], "is not an AudioCodecModel"),
+    ],
+)
+def test_a_mistake_is_named(manifest, tmp_path, capsys, source, output, options, message):
+    options = [str(assets() / "asr.nemo") if option == "ASR" else option for option in options]
+    assert run(tmp_path / source, tmp_path / output, *options) == 2
+    assert message in capsys.readouterr().err
