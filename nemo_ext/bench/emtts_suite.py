@@ -1,0 +1,26 @@
+"""The parts of `nemo-ext bench emtts`, measured and printed."""
+
+from pathlib import Path
+
+from nemo_ext.checks import require
+from nemo_ext.formats.files import check_output
+from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
+
+
+def run_suite(width: int, layers: int, rows: int, rounds: int, device_name: str | None, json: Path | None) -> None:
+    require(width % 24 == 0, "--width", width, "a multiple of 24")
+    if json:
+        check_output(json)
+    import_nemo_quietly()
+    from nemo_ext.bench import emtts
+    from nemo_ext.measuring import report
+    from nemo_ext.measuring.device import chosen_device
+    from nemo_ext.measuring.timing import keep_allocator_warm
+
+    device = chosen_device(device_name)
+    keep_allocator_warm()
+    print(f"{report.hardware(device)}\n", flush=True)
+    result = emtts.measure(emtts.Shape(width, layers, rows), device, rounds=rounds)
+    print(tables := emtts.describe(result))
+    if json:
+        report.write_json(json, result, device, tables=tables)
