@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import math
 import re
 import subprocess
@@ -16,12 +17,15 @@ from hydra.utils import get_class
 from lightning.pytorch import Trainer
 from transformers import ByT5Tokenizer
 
+from nemo_ext import OffloadedEasyMagpieTTSModel
 from nemo_ext.cli.main import main
 from nemo_ext.formats.files import recipe_path
-from tests.support.tiny_emtts import assets
+from nemo_ext.testing.toy_tts import single_turn
+from tests.support import single_turn_emtts
+from tests.support.tiny_emtts import assets, make_trainer
 from tests.tts.conversations import TURNS, UTTERANCE, conversation, write_shar
 
-pytestmark = pytest.mark.xdist_group("tts_demo")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("tts_demo")]
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tts" / "train.py"
 
 
@@ -114,3 +118,19 @@ def test_the_full_size_recipe_trains_with_small_models_in_place_of_the_downloads
     trainer.fit(get_class(recipe.model.target)(recipe.model, trainer))
     assert trainer.global_step == 2
     assert trainer.callback_metrics["val/local_transformer_loss"].isfinite()
+
+
+def test_the_single_turn_recipe_trains_on_what_cache_codes_writes(tmp_path):
+    small = single_turn_emtts.assets()
+    soundfile.write(tmp_path / "speech.wav", np.random.default_rng(0).normal(0, 0.1, 4000), 16_000)
+    entry = {"audio_filepath": "speech.wav", "duration": 0.25, "text": "hello", "ipa": "h@loU"}
+    (tmp_path / "train.json").write_text(f"{json.dumps(entry)}\n" * 2)
+    assert main(["cache-codes", f"{tmp_path}/train.json", f"{tmp_path}/shar", "--codec", f"{small}/codec.nemo"]) == 0
+    config = single_turn.recipe_at(small, width=24, layers=1).model
+    config.run_val_inference = False
+    dataset = {"shar_path": f"{tmp_path}/shar", "batch_size": 2, "shard_seed": 0}
+    config.train_ds = {"use_lhotse": True, "volume_norm": True, "dataset": dataset}
+    trainer = make_trainer(tmp_path, limit_train_batches=2)
+    trainer.fit(model := OffloadedEasyMagpieTTSModel(config, trainer))
+    assert model.final_proj.out_features == 16 * 2024
+    assert trainer.callback_metrics["train/phoneme_loss"].isfinite()

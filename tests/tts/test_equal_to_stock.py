@@ -11,6 +11,7 @@ from tests.support.simulated_device_or_cuda import live_bytes, on_second_device
 from tests.support.tiny_emtts import CONVERTER, Stock, build_model, loader, make_batch
 from tests.support.tiny_emtts_on_device import Witness, assert_equal_on, auxiliary_models, trainer_on
 
+pytestmark = pytest.mark.slow
 RAW = ("audio", "context_audio")
 METRICS = {"val_loss", "val/codebook_loss", "val/cer", "val/wer", "val/ssim"}
 LANGUAGE_METRICS = {f"val/{metric}_lang_{language}" for metric in ("cer", "wer") for language in ("en", "de")}

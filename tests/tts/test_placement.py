@@ -29,6 +29,7 @@ from tests.support.tiny_emtts import (
 from tests.support.tiny_emtts_on_device import Witness, auxiliary_models, on_device, trainer_on
 
 NOTHING, CODEC, JUDGES = set(), {"codec"}, {"asr", "speaker"}
+pytestmark = pytest.mark.slow
 
 
 def cached():

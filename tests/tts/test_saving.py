@@ -31,6 +31,7 @@ def test_weights_load_into_the_other_class(tmp_path, source, target):
     assert_same_weights(other, model)
 
 
+@pytest.mark.slow
 @on_second_device
 def test_a_checkpoint_written_while_offloaded_restores_with_its_options(device, tmp_path):
     model = build_model(Ours, run_val_inference=True, **CONVERTER)

@@ -55,6 +55,7 @@ def train_and_resume(world_size, kind, folder):
 
 
 @pytest.mark.parametrize("kind", DEVICES)
+@pytest.mark.slow
 def test_two_ranks_train_validate_and_resume_when_only_one_has_user_turns(tmp_path, kind):
     ranks = on_ranks(2, train_and_resume, kind, tmp_path)
     device = torch.device("cuda" if kind == "cuda" else "cpu")

@@ -187,6 +187,7 @@ def test_generation_is_silent_exactly_where_the_agent_does_not_speak():
     assert torch.equal(codes, torch.where(batch["agent_mask"][:, None, :20], 7, silence[:, :, [20]]))
 
 
+@pytest.mark.slow
 def test_validation_generates_a_long_conversation_to_its_end(tmp_path):
     model = build_model(Ours, generated_steps=None, run_val_inference=True, **MULTI_TURN)
     model.final_proj.bias.data.view(2, -1)[:, model.audio_eos_id] = 100  # It ends as soon as it is free to.
@@ -196,6 +197,7 @@ def test_validation_generates_a_long_conversation_to_its_end(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.slow
 @on_second_device
 def test_conversations_train_in_low_precision(device, tmp_path, precision):
     losses = {}

@@ -1,3 +1,5 @@
+import pytest
+
 from nemo_ext.bench import offload_validation
 from tests.support.simulated_device_or_cuda import on_second_device
 from tests.support.tiny_emtts_on_device import trainer_on
@@ -5,6 +7,7 @@ from tests.support.tiny_emtts_on_device import trainer_on
 MIB = 2**20
 
 
+@pytest.mark.slow
 @on_second_device
 def test_the_benchmark_times_both_classes_with_the_stand_ins_in_place(device):
     def placed_trainer(default_root_dir, **options):
