@@ -11,6 +11,8 @@ from nemo.core.config import hydra_runner
 from nemo.utils.exp_manager import exp_manager
 from omegaconf import DictConfig
 
+from nemo_ext.tts.stock import warn_of_nemos_reader
+
 
 @hydra_runner(config_path="../../conf/tts", config_name="easy_magpietts")
 def main(cfg: DictConfig) -> None:
@@ -18,6 +20,7 @@ def main(cfg: DictConfig) -> None:
     trainer = pl.Trainer(**cfg.trainer)
     exp_manager(trainer, cfg.get("exp_manager"))
     model = get_class(cfg.model.target)(cfg=cfg.model, trainer=trainer)
+    warn_of_nemos_reader(model)
     model.maybe_init_from_pretrained_checkpoint(cfg)
     trainer.fit(model)
 

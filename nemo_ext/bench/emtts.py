@@ -149,7 +149,7 @@ def measure(shape: Shape, device: torch.device, *, rounds: int) -> Result:
         real = work_at(folder, Shape(single_turn.REAL_WIDTH, single_turn.REAL_LAYERS, _FEW_ROWS), device)
         few = Subject(folder, replace(shape, rows=_FEW_ROWS), device)
         subject = Subject(folder, shape, device)
-        timed = functools.partial(interleave, rounds=rounds, warmup=1, device=device)
+        timed = functools.partial(interleave, rounds=rounds, warmup=0, device=device)  # Counting has warmed up.
 
         stock, ours = subject.both(subject.step).values()
         loss, *gradients = (_difference(mine, theirs) for mine, theirs in zip(ours, stock, strict=True))

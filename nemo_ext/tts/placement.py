@@ -15,7 +15,7 @@ from nemo_ext.offload import OffloadedModule, OffloadStats, format_bytes
 from nemo_ext.tts.auxiliary_models import AuxiliaryModelOffloader, thaw_buffers
 from nemo_ext.tts.batches import needs_codec
 from nemo_ext.tts.options import offload_options
-from nemo_ext.tts.stock import EasyMagpieTTSModel, EasyMagpieTTSModelOnlinePO, MagpieTTSModel, has_multi_turn
+from nemo_ext.tts.stock import EasyMagpieTTSModel, EasyMagpieTTSModelOnlinePO, MagpieTTSModel, warn_of_nemos_reader
 
 
 class PlacementPolicy(Callback):
@@ -60,7 +60,7 @@ class PlacementPolicy(Callback):
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._release()
         self._prepare(pl_module, self._undo)
-        _warn_of_nemos_reader(pl_module)
+        warn_of_nemos_reader(pl_module)
         if reason := self.why_not_useful(trainer):
             logging.info(f"Offloading does nothing: {reason}.")
             return
@@ -199,12 +199,3 @@ class PlacementPolicy(Callback):
         for offloader in offloaders:
             offloader.release()
         self._undo.close()
-
-
-def _warn_of_nemos_reader(model: Any) -> None:
-    if isinstance(model, EasyMagpieTTSModel) and has_multi_turn(type(model)) and model.cfg.get("use_multiturn_dataset"):
-        logging.warning(
-            f"{type(model).__name__} reads conversations with NeMo's own dataset, which takes a cut without `task` "
-            "for plain TTS and silences its user. Cuts made for nemo_ext have no `task`: train on those with "
-            "nemo.collections.ext.OffloadedEasyMagpieTTSModel."
-        )

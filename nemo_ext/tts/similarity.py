@@ -35,7 +35,8 @@ def keep_scores_with_context(output: dict[str, Any], reports: list[Path], has_co
 def share_score(model: LightningModule, outputs: list[dict[str, Any]]) -> None:
     """Logging is a collective, so a rank with no score takes the mean of the others', which leaves that unchanged."""
     own = [float(output[SCORE]) for output in outputs if SCORE in output]
-    mine = torch.tensor([statistics.fmean(own or [0.0]), float(bool(own))], device=model.device)
+    # Float64, as stock's scores are: every rank must log the same dtype.
+    mine = torch.tensor([statistics.fmean(own or [0.0]), float(bool(own))], dtype=torch.float64, device=model.device)
     total, ranks = model.trainer.strategy.reduce(mine, reduce_op="sum")
     if ranks and outputs and not own:
         outputs[0][SCORE] = total / ranks

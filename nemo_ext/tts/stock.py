@@ -3,6 +3,7 @@
 import inspect
 
 import nemo
+from nemo.utils import logging
 from packaging.version import Version
 
 from nemo_ext.errors import InputError
@@ -33,9 +34,20 @@ __all__ = [
     "magpietts_modules",
     "normalize_volume",
     "transformer_2501",
+    "warn_of_nemos_reader",
 ]
 
 
 def has_multi_turn(kind: type[EasyMagpieTTSModel]) -> bool:
     """Whether an EasyMagpieTTS class conditions on user speech by itself, as the one on NeMo's main branch does."""
     return "agent_mask" in inspect.signature(kind.process_batch).parameters
+
+
+def warn_of_nemos_reader(model: object) -> None:
+    """On a NeMo with its own multi-turn, say when that is about to get conversations that may be ours."""
+    if isinstance(model, EasyMagpieTTSModel) and has_multi_turn(type(model)) and model.cfg.get("use_multiturn_dataset"):
+        logging.warning(
+            f"{type(model).__name__} reads conversations with NeMo's own dataset, which takes a cut without `task` "
+            "for plain TTS and silences its user. Cuts made for nemo_ext have no `task`: train on those with "
+            "nemo.collections.ext.OffloadedEasyMagpieTTSModel."
+        )

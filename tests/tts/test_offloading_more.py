@@ -67,6 +67,7 @@ def test_a_transducer_hears_the_same_after_its_weights_have_moved():
 
 def magpie(folder):
     codec = AudioCodecModel.restore_from(str(assets() / "codec.nemo"), map_location="cpu")
+    OmegaConf.set_struct(codec.cfg, False)
     codec.cfg.discriminator = {  # This class insists on one.
         "_target_": "nemo.collections.tts.modules.audio_codec_modules.MultiResolutionDiscriminatorSTFT",
         "resolutions": [[64, 16, 64]],
