@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig, OmegaConf, grammar_parser
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryValue, OmegaConfBaseException
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.archives import is_archive, read_config
@@ -117,7 +117,13 @@ class _Resolution:
         return options
 
     def _child(self, node: Any, key: Any) -> Any:
-        return "???" if self._allow_unset and OmegaConf.is_missing(node, key) else self.plain(node[key])
+        try:
+            child = node[key]
+        except (MissingMandatoryValue, InterpolationToMissingValueError):
+            if not self._allow_unset:
+                raise
+            return "???"
+        return self.plain(child)
 
 
 def _under_model(config: Any) -> dict[str, Any]:

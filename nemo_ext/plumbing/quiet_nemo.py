@@ -33,6 +33,7 @@ def import_nemo_quietly() -> None:
 
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)  # it logs errors that NeMo expects and handles
     show_only_our_warnings()
 
 
@@ -50,6 +51,8 @@ def explained(failure: str, fix: str) -> Iterator[None]:
             cause = cause.__cause__
         if isinstance(cause, InputError):
             raise InputError(f"{failure}: {cause}") from error
+        if type(cause).__name__ == "MissingMandatoryValue":
+            fix = "set that key in the recipe, or as an override"
         lines = str(cause).strip().splitlines() or [""]
         detail = lines[-1] if "Traceback" in str(cause) else f"{type(cause).__name__}: {' '.join(lines[:3])}"
         raise InputError(f"{failure} ({' '.join(detail.split()):.400}); {fix}.") from error

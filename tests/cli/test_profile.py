@@ -11,6 +11,7 @@ import yaml
 from nemo.collections.asr.models import EncDecCTCModel
 from omegaconf import OmegaConf
 
+from nemo_ext.formats.files import recipe_path
 from nemo_ext.formats.manifest import Utterance, read_manifest, write_manifest
 from nemo_ext.tools.profile.step_clock import INFERENCE_PHASES, TRAINING_PHASES
 from tests.support import tiny_asr
@@ -161,3 +162,9 @@ def test_audio_too_loud_for_float32_is_named(nemo_ext, tmp_path, mode):
     soundfile.write(tmp_path / "loud.wav", 1e25 * torch.randn(16000).numpy(), 16000, subtype="FLOAT")
     manifest = write_manifest(tmp_path / "m.json", [Utterance(tmp_path / "loud.wav", 1.0, "a")])
     assert "loud.wav gives features" in nemo_ext("profile", RECIPE, *TINY, manifest, *mode, *QUICK, status=2)
+
+
+def test_an_emtts_recipe_goes_to_its_own_profile(nemo_ext, corpus):
+    words = ["profile", recipe_path("tts/tiny.yaml"), "assets=absent"]
+    assert "model.codecmodel_path is 'absent/codec.nemo'" in nemo_ext(*words, status=2)
+    assert "its own train_ds" in nemo_ext(*words, "--manifest", corpus, status=2)

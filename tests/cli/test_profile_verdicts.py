@@ -29,7 +29,7 @@ STEADY = {"stock": setup_of(1, 1, 1), "front_end": setup_of(0.9, 0.9, 0.9)}
 def test_the_interval_is_students_over_the_rounds():
     # The residuals are 0.1, 0 and -0.1, so the margin is 2.920 * 0.1 / sqrt(3).
     assert str(Gain.of([2.1, 2.0, 1.9], [1, 1, 1])) == "2.00× (1.83 to 2.17)"
-    assert not Gain.of([9], [1]).is_faster
+    assert Gain.of([9], [1]).verdict == "makes no clear difference"
 
 
 def test_a_faster_part_in_a_slower_step_does_not_help():
@@ -37,6 +37,12 @@ def test_a_faster_part_in_a_slower_step_does_not_help():
     assert re.search(r"speed over previous \| +\| 0.96×", summary.phase_table(profile))
     assert summary.verdicts(profile)[0].startswith("front_end makes no clear difference: 0.96×")
     assert "front end went from 100.0 to 0.0 ms" in summary.verdicts(profile)[0]
+
+
+def test_a_slower_step_is_not_blamed_on_a_feature_whose_own_part_gained():
+    profile = profile_of(stock=setup_of(0.9, 0.9, front_end=0.1), front_end=setup_of(1.2, 1.2))
+    assert re.match(r"front_end makes no clear difference: 0.83×.*lay elsewhere", summary.verdicts(profile)[0])
+    assert "NEMO_EXT=1\n" in advice(profile, loads_its_model=False, recipe={"model": {}})
 
 
 def test_bucketing_is_compared_for_as_much_audio_and_flagged():

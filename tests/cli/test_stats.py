@@ -163,7 +163,7 @@ AUGMENTED = {"augmentor": {"gain": {"prob": 1.0}}, "perturb_speed": True, "noise
 PARTS = [{"type": "nemo", "manifest_filepath": f"m_{shard}.json", "weight": 1 + 8 * shard} for shard in (0, 1)]
 SOURCES = {
     "two manifests": (["m_0.json", "m_1.json"], {"max_duration": 0.1}),
-    "a pattern": (["m__OP_0..1_CL_.json"], {"manifest_filepath": "???"}),
+    "a pattern": (["m__OP_0..1_CL_.json"], {"manifest_filepath": "???", "labels": "${.manifest_filepath}"}),
     "a manifest for lhotse": (["all.json"], {"use_lhotse": True}),
     "a tarred manifest": (["tarred/tarred_audio_manifest.json"], {}),
     "tarred shards for lhotse": ([SHARDS["manifest_filepath"]], {"use_lhotse": True}),

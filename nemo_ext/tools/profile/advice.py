@@ -7,7 +7,7 @@ from typing import Any
 from nemo_ext.formats.config_files import to_yaml
 from nemo_ext.formats.overrides import as_override
 from nemo_ext.replacements import BY_FEATURE, PREFIX
-from nemo_ext.tools.profile.results import BUCKETING, PREFETCH, Profile
+from nemo_ext.tools.profile.results import BUCKETING, HELPS, IS_SLOWER, PREFETCH, Profile
 from nemo_ext.tools.profile.step_clock import TRAINING_PHASES
 
 _CALLBACKS = {PREFETCH: "Prefetch", BUCKETING: "LengthBucketing"}
@@ -17,10 +17,10 @@ def chosen_features(profile: Profile) -> dict[str, bool]:
     """What the switch turns on stays on unless it was clearly slower. Bucketing must be clearly faster."""
     chosen = {}
     for name in list(profile.setups)[1:]:
-        gain = profile.gain(name, profile.before(name))
+        verdict = profile.verdict(name)
         # Losing to a loss that is free of charge says nothing about the real one.
         excused = name == "joint" and profile.stock_loss_is_free
-        chosen[name] = gain.is_faster if name == BUCKETING else excused or not gain.is_slower
+        chosen[name] = verdict == HELPS if name == BUCKETING else excused or verdict != IS_SLOWER
     return chosen
 
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from nemo_ext.errors import InputError
 from nemo_ext.formats.datasets import speech_of
 from nemo_ext.formats.manifest import sample_of
 from nemo_ext.formats.recipes import load_recipe
 from nemo_ext.plumbing.quiet_nemo import explained, import_nemo_quietly
 from nemo_ext.tools.plots import check_picture_path
+from nemo_ext.tools.profile.emtts import is_emtts_recipe, profile_emtts
 
 _MOST_UTTERANCES = 100_000
 _SWITCHES = ("NEMO_EXT", "NEMO_EXT_CALLBACKS")
@@ -33,6 +35,13 @@ def profile_recipe(
     recipe, config = load_recipe(config, overrides, files_read=inputs), inputs[0]
     for variable in _SWITCHES:
         os.environ.pop(variable, None)  # or the stock run would not be stock's
+    if is_emtts_recipe(recipe):
+        if given or inference:
+            raise InputError(f"{config} is profiled on its own train_ds; leave out the manifest and --inference.")
+        if plot:
+            check_picture_path(plot, keeping=inputs)
+        profile_emtts(recipe, config, steps=steps, rounds=rounds, plot=plot)
+        return
     speech = speech_of(recipe, config, given)
     if plot:
         check_picture_path(plot, keeping=itertools.chain(inputs, speech.files()))

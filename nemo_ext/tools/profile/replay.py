@@ -77,7 +77,8 @@ class Inspection(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         preprocessor = pl_module.get_submodule("preprocessor")
-        self._forward.enter_context(preprocessor.register_forward_hook(self._look, with_kwargs=True))
+        self._forward.enter_context(preprocessor.register_forward_pre_hook(self._keep_audio, with_kwargs=True))
+        self._forward.enter_context(preprocessor.register_forward_hook(_check_finite))
         self._forward.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.tensor))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -94,7 +95,10 @@ class Inspection(Callback):
         self._saved.add(saved := _Saved(tensor))
         return saved
 
-    def _look(self, module: Any, args: Any, inputs: dict[str, Tensor], output: tuple[Tensor, Tensor]) -> None:
-        if not output[0].isfinite().all():
-            raise NotFiniteError
+    def _keep_audio(self, module: Any, args: Any, inputs: dict[str, Tensor]) -> None:
         self.first_audio = self.first_audio or {name: tensor.clone() for name, tensor in inputs.items()}
+
+
+def _check_finite(module: Any, args: Any, output: tuple[Tensor, Tensor]) -> None:
+    if not output[0].isfinite().all():
+        raise NotFiniteError

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from scipy import stats
 
-from nemo_ext.tools.profile.step_clock import TimedSteps
+from nemo_ext.replacements import BY_FEATURE
+from nemo_ext.tools.profile.step_clock import DECODER, LOSS, PHASE_OF, TimedSteps
 
 STOCK, PREFETCH, BUCKETING = "stock", "prefetch", "bucketing"
+HELPS, IS_SLOWER, UNCLEAR = "helps", "is slower", "makes no clear difference"
 _CONFIDENCE = 0.9
 
 
@@ -32,14 +34,10 @@ class Gain:
         margin = float(stats.t.ppf((1 + _CONFIDENCE) / 2, rounds - 1)) * error
         return cls(ratio, max(ratio - margin, 0.0), ratio + margin)
 
-    # Both judge the figures as they are printed, so that no verdict can contradict them.
     @property
-    def is_faster(self) -> bool:
-        return round(self.low, 2) > 1
-
-    @property
-    def is_slower(self) -> bool:
-        return round(self.high, 2) < 1
+    def verdict(self) -> str:
+        """On the figures as they are printed, so that it cannot contradict them."""
+        return HELPS if round(self.low, 2) > 1 else IS_SLOWER if round(self.high, 2) < 1 else UNCLEAR
 
     def __str__(self) -> str:
         return f"{self.ratio:.2f}×" + (f" ({self.low:.2f} to {self.high:.2f})" if self.high < math.inf else "")
@@ -76,6 +74,13 @@ class Profile:
     def gain(self, name: str, over: str) -> Gain:
         return Gain.of(self._each_round(over, self.phases), self._each_round(name, self.phases))
 
+    def verdict(self, name: str) -> str:
+        """On the whole step, against the set-up before. If its own parts moved the other way, it was noise."""
+        before, phases = self.before(name), acts_on(name)
+        verdict = self.gain(name, before).verdict
+        own_parts_gained = self.milliseconds(name, *phases) < self.milliseconds(before, *phases)
+        return verdict if own_parts_gained == (verdict == HELPS) else UNCLEAR
+
     def before(self, name: str) -> str:
         names = list(self.setups)
         return names[names.index(name) - 1]
@@ -88,3 +93,11 @@ class Profile:
             1e3 * sum(each.seconds.get(phase, 0.0) for phase in phases) * step_samples / each.real_samples
             for each in self.setups[name].passes
         ]
+
+
+def acts_on(feature: str) -> tuple[str, ...]:
+    """The phases that a feature changes. With none, it is all of them."""
+    if feature not in BY_FEATURE:  # a background thread can slow any phase, and other batches change them all
+        return ()
+    phase = PHASE_OF.get(BY_FEATURE[feature].attribute)
+    return (DECODER, LOSS) if phase == DECODER else (phase,) if phase else ()

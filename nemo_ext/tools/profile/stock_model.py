@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import sentencepiece
 from nemo.collections.asr import models
 from nemo.collections.common.tokenizers.canary_tokenizer import CanaryTokenizer
 from nemo.core.classes import ModelPT
@@ -15,6 +16,7 @@ from nemo_ext.formats.recipes import load_recipe, section
 from nemo_ext.ops.normalize.options import FIXED, kind_of
 from nemo_ext.plumbing.quiet_nemo import explained
 
+_ERRORS_ONLY = 2
 _DATA_SECTIONS = ("train_ds", "validation_ds", "test_ds")
 # The optimizer does all its work, yet every set-up meets the same weights. A recipe's own rate may also be 5, for
 # its schedule to scale.
@@ -76,6 +78,7 @@ def _build_special_tokens(options: dict[str, Any] | None, config: dict[str, Any]
     if (existing / "tokenizer.model").is_file() and not options.get("force_rebuild"):
         built = existing
     else:
+        sentencepiece.SetMinLogLevel(_ERRORS_ONLY)
         CanaryTokenizer.build_special_tokenizer(options["tokens"], built)
     language["dir"] = str(built)
 

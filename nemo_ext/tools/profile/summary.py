@@ -4,10 +4,8 @@ from pathlib import Path
 
 from nemo_ext.measuring.memory import format_peak
 from nemo_ext.measuring.report import table
-from nemo_ext.replacements import BY_FEATURE
 from nemo_ext.tools.plots import plot_step_times
-from nemo_ext.tools.profile.results import BUCKETING, STOCK, Gain, Profile
-from nemo_ext.tools.profile.step_clock import DATA_WAIT, DECODER, LOSS, PHASE_OF
+from nemo_ext.tools.profile.results import BUCKETING, STOCK, UNCLEAR, Profile, acts_on
 
 _OTHER_BATCHES = "* Its batches differ, so its times are for as much audio as a step of the others holds."
 
@@ -44,15 +42,16 @@ def draw(profile: Profile, path: Path, title: str) -> None:
 
 
 def verdicts(profile: Profile) -> list[str]:
-    """Each is on the whole step, against the column before. The parts that a feature acts on only explain it."""
     lines = []
     for name in list(profile.setups)[1:]:
         before = profile.before(name)
         gain = profile.gain(name, before)
-        line = f"{name} {_judgement(gain)}: {gain} as fast"
-        if phases := _acts_on(name):
+        line = f"{name} {profile.verdict(name)}: {gain} as fast"
+        if phases := acts_on(name):
             old, new = (profile.milliseconds(each, *phases) for each in (before, name))
             line += f"; {' with '.join(phases)} went from {old:.1f} to {new:.1f} ms"
+        if profile.verdict(name) != gain.verdict:
+            line += ", so the change lay elsewhere"
         lines.append(line + ".")
     return lines + [f"{name} was not tried: {reason}." for name, reason in profile.not_tried.items()]
 
@@ -65,20 +64,11 @@ def overall(profile: Profile) -> str:
     gain = profile.gain(last, STOCK)
     device = "CPU" if profile.device.type == "cpu" else "GPU"
     baseline = "stock with its transducer loss free" if profile.stock_loss_is_free else "stock"
-    text = f"NEMO_EXT=1 {_judgement(gain)}: on this {device} it ran {gain} as fast as {baseline}"
+    text = f"NEMO_EXT=1 {gain.verdict}: on this {device} it ran {gain} as fast as {baseline}"
     kept, stocks = (profile.setups[name].kept_bytes for name in (last, STOCK))
     text += f", keeping {kept / stocks:.0%} as much for backward." if kept and stocks else "."
-    if not (gain.is_faster or gain.is_slower):
+    if len(profile.setups[STOCK].passes) == 1:
+        text += " One round cannot tell a gain from noise; use --rounds 3."
+    elif gain.verdict == UNCLEAR:
         text += " More --rounds or --steps would tell more."
     return text
-
-
-def _judgement(gain: Gain) -> str:
-    return "helps" if gain.is_faster else "is slower" if gain.is_slower else "makes no clear difference"
-
-
-def _acts_on(name: str) -> tuple[str, ...]:
-    if name not in BY_FEATURE:
-        return () if name == BUCKETING else (DATA_WAIT,)
-    phase = PHASE_OF.get(BY_FEATURE[name].attribute)
-    return (DECODER, LOSS) if phase == DECODER else (phase,) if phase else ()
