@@ -15,7 +15,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Trainer, seed_everything
 from torch import Tensor
 
-from nemo_ext.bench.emtts_counts import Demands, demands_of, flops_of
+from nemo_ext.bench.emtts_counts import Demands, demands_of
 from nemo_ext.measuring.report import table
 from nemo_ext.measuring.timing import Spread, interleave
 from nemo_ext.offload import format_bytes
@@ -26,7 +26,7 @@ from nemo_ext.tts.stock import EasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models
 
 _STOCK, _OURS = "stock", "nemo_ext"
-_GENERATED_STEPS = 20
+_GENERATED_STEPS = 12
 _GENERATION = {"use_cfg": True, "cfg_scale": 2.5, "use_inference_mode": False}  # Guided, as validation's is.
 _FEW_ROWS = 2  # Have the same share of padding as any number, and cost least to count.
 _NARROW_WIDTHS = (24, 48, 72)
@@ -39,8 +39,8 @@ class Shape:
     width: int
     layers: int
     rows: int
-    frames: int = 200  # Of the longest row: 9.3 s at 21.5 Hz.
-    context_frames: int = 108
+    frames: int = 108  # Of the longest row: 5 s at 21.5 Hz.
+    context_frames: int = 54
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ class Subject:
 
     def generation_syncs(self) -> int:
         """Of one more step, with the loop around it."""
-        fewer, more = (demands_of(functools.partial(self.generate, steps)).host_syncs for steps in (1, 2))
+        # From two steps on, since padding less than four frames for the codec takes syncs of its own.
+        fewer, more = (demands_of(functools.partial(self.generate, steps)).host_syncs for steps in (2, 3))
         return more - fewer
 
     def generation_flops(self) -> int:
@@ -108,18 +109,18 @@ class Subject:
         step = functools.partial(self.model.streaming_step, state, self._batch["text"][:, 0], use_inference_mode=False)
         while not state.all_predictions:
             step()
-        return flops_of(step)
+        return demands_of(step).flops
 
     def work(self) -> dict[str, Pair[int]]:
+        steps = self.step_demands()
+        gradients = sum(weight.grad.nbytes for weight in self.model.parameters() if weight.grad is not None)
         return {
-            "Bytes allocated in a step, besides the gradients": self.both(self._bytes_besides_gradients),
-            "FLOPs in a step": self.both(lambda: flops_of(self.step)),
+            "Bytes allocated in a step, besides the gradients": {
+                who: step.bytes_allocated - gradients for who, step in steps.items()
+            },
+            "FLOPs in a step": {who: step.flops for who, step in steps.items()},
             "FLOPs in a generated step": self.both(self.generation_flops),
         }
-
-    def _bytes_besides_gradients(self) -> int:
-        allocated = demands_of(self.step).bytes_allocated
-        return allocated - sum(weight.grad.nbytes for weight in self.model.parameters() if weight.grad is not None)
 
     def validation_pass(self) -> Callable[[], object]:
         """`Trainer.validate` on the batch: its loss, generation, decoding, and scoring by two tiny models."""
@@ -157,7 +158,7 @@ def measure(shape: Shape, device: torch.device, *, rounds: int) -> Result:
             shape=shape,
             loss_difference=loss,
             gradient_difference=max(gradients),
-            same_generated_codes=torch.equal(*subject.both(lambda: subject.generate(4, temperature=0.0)).values()),
+            same_generated_codes=torch.equal(*few.both(lambda: few.generate(4, temperature=0.0)).values()),
             steps={_FEW_ROWS: few.step_demands(), shape.rows: subject.step_demands()},
             generation_syncs=few.both(few.generation_syncs),
             work=few.work(),

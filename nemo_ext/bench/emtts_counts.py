@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 _aten = torch.ops.aten
 _READING = (_aten._local_scalar_dense, _aten.nonzero, _aten.masked_select, _aten._unique2, _aten.equal)
@@ -23,6 +21,7 @@ class Demands:
 
     host_syncs: int = 0
     bytes_allocated: int = 0
+    flops: int = 0  # Of matrix products, convolutions and attention.
 
 
 class _Operations(TorchDispatchMode):
@@ -31,9 +30,11 @@ class _Operations(TorchDispatchMode):
         self.demands = demands
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        self.demands.flops += _flops(func, args, kwargs, result)
         self.demands.host_syncs += func.overloadpacket in _READING or _indexes_by_mask(func, args)
-        given = _storages((args, kwargs))
+        given = _storages(*args, *kwargs.values())
         self.demands.bytes_allocated += sum(size for address, size in _storages(result).items() if address not in given)
         return result
 
@@ -56,10 +57,14 @@ def demands_of(work: Callable[[], object]) -> Demands:
     return demands
 
 
-def flops_of(work: Callable[[], object]) -> int:
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # It has no formula for the CPU's.
-        work()
-    return counter.get_total_flops()
+def _flops(func: Any, args: Any, kwargs: Any, result: Any) -> int:
+    if "scaled_dot_product" in func.__name__:  # Torch has no formula for the CPU's kernel.
+        is_backward = "backward" in func.__name__
+        queries, keys = args[1:3] if is_backward else args[:2]
+        products = 4 if is_backward else 2
+        return products * 2 * queries.numel() * keys.shape[2]
+    formula = flop_registry.get(func.overloadpacket)
+    return formula(*args, **kwargs, out_val=result) if formula else 0
 
 
 def _indexes_by_mask(func: Any, args: Any) -> bool:
@@ -69,6 +74,7 @@ def _indexes_by_mask(func: Any, args: Any) -> bool:
     return not is_fill and any(index is not None and index.dtype == torch.bool for index in args[1])
 
 
-def _storages(values: Any) -> dict[int, int]:
-    storages = (leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+def _storages(*values: Any) -> dict[int, int]:
+    leaves = (leaf for value in values for leaf in (value if isinstance(value, list | tuple) else (value,)))
+    storages = (leaf.untyped_storage() for leaf in leaves if isinstance(leaf, Tensor))
     return {storage.data_ptr(): storage.nbytes() for storage in storages}

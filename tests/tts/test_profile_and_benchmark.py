@@ -5,6 +5,8 @@ import re
 import pytest
 import torch
 from omegaconf import OmegaConf
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from nemo_ext.bench import emtts
 from nemo_ext.bench.emtts_counts import Demands, demands_of
@@ -48,6 +50,19 @@ def test_each_way_of_reading_a_tensor_counts_as_a_sync_and_a_view_allocates_noth
     reads = (values[0].item, values.tolist, values.nonzero, lambda: values[mask], lambda: bool(mask.any()))
     assert [demands_of(read).host_syncs for read in reads] == [1] * 5
     assert demands_of(lambda: (values + 1).view(2, 2).mul_(2)) == Demands(host_syncs=0, bytes_allocated=16)
+
+
+def test_flops_equal_torchs_count_of_the_same_attention_as_plain_products():
+    weights = torch.ones(2, 3, 5, 4, requires_grad=True)
+
+    def work():
+        torch.nn.functional.scaled_dot_product_attention(
+            weights, weights, weights @ weights.mT @ weights
+        ).sum().backward()
+
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        work()
+    assert demands_of(work).flops == counter.get_total_flops()
 
 
 @pytest.mark.slow

@@ -43,7 +43,8 @@ class Encoder:
         waiting: dict[int, dict[_Key, np.ndarray]] = defaultdict(dict)  # By length in frames.
         for index, audio in enumerate(self._loaded(entries)):
             cuts.append(audio.cut)
-            for name, samples in (*audio.whole.items(), *audio.user_turns.items()):
+            recordings: list[tuple[str | Span, np.ndarray]] = [*audio.whole.items(), *audio.user_turns.items()]
+            for name, samples in recordings:
                 frames = -(-len(samples) // self._frame)
                 if waiting[frames] and frames * (len(waiting[frames]) + 1) > self._batch_frames:
                     codes |= self._encoded(waiting.pop(frames), frames)
