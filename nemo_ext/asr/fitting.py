@@ -51,7 +51,7 @@ def why_not_replaceable(model: Module, replacement: Replacement) -> str | None:
     module, stock_class = getattr(model, replacement.attribute, None), replacement.stock_class()
     if module is None:
         return f"the model has no {replacement.attribute}"
-    if type(module) is not stock_class:
+    if not isinstance(module, Module) or type(module) is not stock_class:
         return f"model.{replacement.attribute} is a {type(module).__name__}, not a {stock_class.__name__}"
     if unknown := unknown_members(stock_class):
         return f"this NeMo's {stock_class.__name__} has {', '.join(unknown)}, which we do not know"

@@ -97,7 +97,7 @@ def measure_transcribing(manifest: Path, setting: Setting) -> JobResult:
 
 def describe(results: Sequence[JobResult]) -> str:
     header = ("Job", "Padding", "Stock, s", "Switch, s", "Speed-up", "Stock's peak", "Switch's peak", "Of stock's")
-    return table(header, map(_cells, results))
+    return table(header, [list(_cells(result)) for result in results])
 
 
 def _cells(result: JobResult) -> Iterator[str]:

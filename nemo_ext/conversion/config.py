@@ -50,7 +50,8 @@ def to_stock(config: dict[str, Any], *, strict: bool = True, drop_augmentation: 
     """
     config = copy.deepcopy(config)
     emtts.to_stock(config)
-    refused, droppable = [], []
+    refused: list[str] = []
+    droppable: list[str] = []
     for path, node, key in _modules(config):
         replacement = replacement_for(node[key])
         if replacement is not None and node[key] == replacement.target:

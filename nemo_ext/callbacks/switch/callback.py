@@ -14,7 +14,7 @@ from nemo_ext.asr.outcomes import Outcomes
 from nemo_ext.callbacks.base import YamlCallback
 from nemo_ext.callbacks.switch import companions
 from nemo_ext.callbacks.switch.choices import FEATURES, VARIABLE, Choices
-from nemo_ext.callbacks.switch.unused import IdleModules
+from nemo_ext.callbacks.switch.unused import IdleModules, warn_of_an_ignored_model_class
 from nemo_ext.plumbing import idle
 from nemo_ext.replacements import REPLACEMENTS
 
@@ -44,7 +44,7 @@ class Accelerate(YamlCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         idle.settle(VARIABLE)  # A strategy that spawns its ranks runs a copy.
-        return vars(self)
+        return dict(vars(self))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         idle.settle(VARIABLE)
@@ -58,6 +58,7 @@ class Accelerate(YamlCallback):
         for feature in FEATURES:
             if reason := choices.why_off(feature) or _why_not_in_stage(feature, stage):
                 self._outcomes.leave_off(feature, reason)
+        warn_of_an_ignored_model_class(pl_module)
         companions.start_tts_step(pl_module, self._outcomes, self._undo)
         added = companions.callbacks_to_add(trainer, self._outcomes)
         self._join(trainer, added)

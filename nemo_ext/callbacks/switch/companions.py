@@ -9,6 +9,7 @@ from nemo_ext.asr.outcomes import Outcomes
 from nemo_ext.callbacks.exact_evaluation import ExactEvaluation
 from nemo_ext.callbacks.length_bucketing import LengthBucketing
 from nemo_ext.callbacks.prefetch import Prefetch
+from nemo_ext.errors import InputError
 from nemo_ext.families.emtts import EmttsFamily
 
 
@@ -30,10 +31,11 @@ def start_tts_step(model: LightningModule, outcomes: Outcomes, undo: ExitStack) 
 def callbacks_to_add(trainer: Any, outcomes: Outcomes) -> dict[str, Callback]:
     """By feature. One that the trainer has already keeps its own options."""
     kinds: dict[str, Any] = {"prefetch": Prefetch, "exact_evaluation": ExactEvaluation, "bucketing": LengthBucketing}
-    if _is_speech_synthesis(trainer.lightning_module):
-        kinds["offload"] = _placement_policy()
-    elif outcomes.undecided(["offload"]):
-        outcomes.skip("offload", "it is for the Magpie TTS models")
+    try:
+        kinds["offload"] = _placement_policy(trainer.lightning_module)
+    except InputError as misfit:
+        if outcomes.undecided(["offload"]):
+            outcomes.skip("offload", str(misfit).rstrip("."))
     added = {}
     for feature, kind in kinds.items():
         if any(isinstance(each, kind) for each in trainer.callbacks):
@@ -57,13 +59,10 @@ def set_up(added: dict[str, Callback], trainer: Trainer, stage: str, outcomes: O
             outcomes.turn_on(feature)
 
 
-def _is_speech_synthesis(model: LightningModule) -> bool:
-    return any(base.__module__.startswith("nemo.collections.tts.") for base in type(model).__mro__) and hasattr(
-        model, "_codec_model"
-    )
-
-
-def _placement_policy() -> type:
-    from nemo_ext.tts.placement import PlacementPolicy  # needs NeMo's TTS extras
+def _placement_policy(model: LightningModule) -> type:
+    is_tts = any(base.__module__.startswith("nemo.collections.tts.") for base in type(model).__mro__)
+    if not (is_tts and hasattr(model, "_codec_model")):
+        raise InputError("it is for the Magpie TTS models")
+    from nemo_ext.tts.placement import PlacementPolicy  # needs NeMo's TTS extras, and refuses NeMo 2.7
 
     return PlacementPolicy

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from nemo.core import ModelPT
 from nemo.utils import logging
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
@@ -11,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from nemo_ext.asr.replacing import ReplacesStock
 from nemo_ext.callbacks.switch.choices import VARIABLE
 from nemo_ext.plumbing import idle
-from nemo_ext.replacements import Replacement
+from nemo_ext.replacements import EMTTS_TARGET, PREFIX, Replacement
 
 
 class IdleModules:
@@ -54,6 +55,17 @@ class IgnoredTargets(Callback):
                     f"nemo_ext: the recipe's model.{key} names {name}, but this script does not train with it: "
                     f"model.{attribute} is a {type(getattr(pl_module, attribute)).__name__}. Use {VARIABLE}=1 instead."
                 )
+
+
+def warn_of_an_ignored_model_class(model: Any) -> None:
+    """NeMo's EasyMagpieTTS script builds stock's class whatever the recipe names."""
+    name = EMTTS_TARGET.removeprefix(PREFIX)
+    is_named = isinstance(model, ModelPT) and model.cfg.get("target") == EMTTS_TARGET
+    if is_named and not any(base.__name__ == name for base in type(model).__mro__):
+        logging.warning(
+            f"nemo_ext: model.target names {name}, but this script built {type(model).__name__}. Multi-turn options "
+            "do nothing, and the saved .nemo will name a class that did not train it; remove model.target."
+        )
 
 
 class RunWitness(Callback):
