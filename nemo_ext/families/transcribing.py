@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, NamedTuple
 
 import torch
-from nemo.collections.asr.models.asr_eou_models import ASREOUModelMixin
 from torch import Tensor
 
 from nemo_ext.data.totals import Totals
@@ -111,7 +110,8 @@ class TranscribingFamily(Family):
             yield
 
     def scorer(self, prefix: str) -> Scorer:
-        if isinstance(self.model, ASREOUModelMixin):
+        # End-of-utterance models report metrics of their own. By name, since NeMo 2.7 has no such class.
+        if any(base.__name__ == "ASREOUModelMixin" for base in type(self.model).__mro__):
             raise unknown_family(self.model)
         if reason := self.why_loss_is_unknown():
             raise refusal(reason)
