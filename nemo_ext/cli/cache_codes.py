@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--codec", type=Path, required=True, help="the .nemo file that model.codecmodel_path names")
     parser.add_argument("--shard-size", type=positive, default=1000, help="cuts in a shard (default: %(default)s)")
     parser.add_argument(
-        "--batch-duration", type=positive, default=100, help="seconds of audio in a batch (default: %(default)s)"
+        "--batch-duration", type=positive, help="seconds of audio in a batch (default: 100, or one recording on a CPU)"
     )
     parser.add_argument(
         "--no-volume-norm", action="store_true", help="keep the volume, as a recipe with volume_norm: false does"

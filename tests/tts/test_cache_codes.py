@@ -63,8 +63,9 @@ def manifest(tmp_path):
     return tmp_path / "train.json"
 
 
-def test_a_manifests_codes_are_those_of_each_recording_alone_and_stock_trains_on_them(manifest, tmp_path):
-    assert run(manifest, tmp_path / "shar", "--shard-size", "5") == 0
+@pytest.mark.parametrize("batching", [[], ["--batch-duration", "9"]])
+def test_a_manifests_codes_are_those_of_each_recording_alone_and_stock_trains_on_them(manifest, tmp_path, batching):
+    assert run(manifest, tmp_path / "shar", "--shard-size", "5", *batching) == 0
     cuts = list(CutSet.from_shar(in_dir=tmp_path / "shar"))
     expected = [alone(loud(noise(index))) for index in range(len(LENGTHS))]
     assert [cut.target_codes.load().tolist() for cut in cuts] == expected

@@ -15,7 +15,7 @@ def cache_codes(
     codec: Path,
     *,
     shard_size: int,
-    batch_duration: int,
+    batch_duration: int | None,
     volume_norm: bool,
     device: str | None,
 ) -> None:

@@ -22,6 +22,7 @@ from nemo_ext.tools.cache_codes.output import chunks
 from nemo_ext.tts.conversations import USER_CODE_SPANS, USER_CODES, Span
 from nemo_ext.tts.stock import AudioCodecModel
 
+_GPU_BATCH_SECONDS = 100
 _BATCHES_WAITING = 30  # The most audio that waits for others of its length.
 _READERS = 4
 _FEW_FRAMES = 16  # Enough for any codec to reflect.
@@ -30,10 +31,13 @@ _Key = tuple[int, str | Span]  # An entry's place in its shard, and a field or a
 
 
 class Encoder:
-    def __init__(self, path: Path, device: torch.device, *, batch_duration: int, volume_norm: bool) -> None:
+    def __init__(self, path: Path, device: torch.device, *, batch_duration: int | None, volume_norm: bool) -> None:
         self.device = device
         self._codec = _load_codec(path).to(device)
         self._rate, self._frame = self._codec.sample_rate, self._codec.samples_per_frame
+        if batch_duration is None:
+            # A batch rounds in another way, which now and then moves a code. A CPU gains too little to be worth that.
+            batch_duration = 0 if device.type == "cpu" else _GPU_BATCH_SECONDS
         self._batch_frames = batch_duration * self._rate // self._frame
         self._volume_norm = volume_norm
 
