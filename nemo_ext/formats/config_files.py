@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 from omegaconf._utils import OmegaConfDumper, get_yaml_loader
-from yaml.cyaml import CParser
+from yaml.cyaml import CParser  # type: ignore[attr-defined]
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import open_binary
@@ -46,7 +46,7 @@ def parse_yaml(raw: bytes, origin: str, *, most_values: int = MAX_VALUES) -> Any
         raise _too_large(origin, f"is larger than {MAX_BYTES >> 20} MiB")
     try:
         _check_size(raw, origin, most_values)
-        content = yaml.load(raw, _Loader)  # type: ignore[arg-type]
+        content = yaml.load(raw, _Loader)
         return {} if content is None else _unshared(content)
     except InputError:
         raise

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import atomic_output, from_home
@@ -86,7 +86,7 @@ def expand_paths(spelling: str | Path) -> Iterator[Path]:
     try:
         names = braceexpand("{" + braced + ",}", escape=False)
         yield from (from_home(name) for name in names if name)
-    except UnbalancedBracesError:
+    except ValueError:  # unbalanced braces
         yield whole
 
 
@@ -146,7 +146,7 @@ def _utterance(
 def _recordings(entry: dict[str, Any], origin: str, folder: Path) -> list[Path]:
     given = entry.pop("audio_filename", None), entry.pop("audio_filepath", None), entry.get("context")
     named = next(filter(None, given), None)
-    names = named if isinstance(named, list) else [named]
+    names: list[Any] = named if isinstance(named, list) else [named]
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"{origin}: audio_filepath is missing or is not a path; add it.")
     found = [_locate(name, (folder, Path())) for name in names]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 from unittest import mock
 
 import hydra
@@ -42,7 +42,7 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = (), *, files_read: 
     is_bare = "preprocessor" in content or (archived and "model" not in content)
     try:
         if is_bare and "defaults" in content and not archived:
-            content = OmegaConf.to_container(_compose(content, path, [], files_read))
+            content = cast("dict[str, Any]", OmegaConf.to_container(_compose(content, path, [], files_read)))
         if is_bare:
             recipe = _overridden(_under_model(content), [_aimed_at_model(each) for each in overrides])
         elif not archived and _needs_hydra(content, path, overrides):

@@ -35,7 +35,9 @@ def advice(profile: Profile, *, loads_its_model: bool, recipe: Any) -> str:
     if profile.phases != TRAINING_PHASES:  # a script that transcribes has no recipe to override
         return "\n".join(lines)
 
-    callbacks = [{"_target_": PREFIX + kind} for name, kind in _CALLBACKS.items() if chosen.get(name)]
+    callbacks: list[dict[str, Any]] = [
+        {"_target_": PREFIX + kind} for name, kind in _CALLBACKS.items() if chosen.get(name)
+    ]
     if loads_its_model:
         # Its modules come from a file, not from the recipe's sections.
         overrides = []

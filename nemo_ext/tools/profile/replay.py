@@ -41,7 +41,7 @@ class Replay(Callback):
             batch = map_tensors(self._batches[trainer.global_step], lambda each: each.to(pl_module.device, copy=True))
             self._next = trainer.precision_plugin.convert_input(batch)
         # NeMo's models decode their batch whenever they log.
-        trainer.log_every_n_steps = 1 if trainer.global_step == 0 else sys.maxsize
+        trainer.log_every_n_steps = 1 if trainer.global_step == 0 else sys.maxsize  # type: ignore[attr-defined]
         self._clock.enter(OTHER)
 
     def on_before_backward(self, *_: Any) -> None:

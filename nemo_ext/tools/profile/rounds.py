@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from tqdm import tqdm
 
 from nemo_ext.asr.fitting import why_not_replaceable
@@ -26,7 +25,7 @@ class Swaps:
 
     def __init__(self, model: Any, rows: Iterable[Replacement]) -> None:
         self.model = model
-        self.ours: dict[str, Module] = {}
+        self.ours: dict[str, Any] = {}
         self.unfit: dict[str, str] = {}
         order = {attribute: index for index, attribute in enumerate(PHASE_OF)}  # in which a step runs them
         for row in sorted(rows, key=lambda row: order.get(row.attribute, len(order))):

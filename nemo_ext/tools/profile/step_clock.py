@@ -103,8 +103,9 @@ class StepClock:
 
         def hook(tensor: Tensor) -> Tensor:
             # The first claim is that of the module that made it.
-            if tensor.grad_fn is not None and self not in tensor.grad_fn.metadata:
-                tensor.grad_fn.metadata[self] = phase
+            node: Any = tensor.grad_fn
+            if node is not None and self not in node.metadata:
+                node.metadata[self] = phase
                 tensor.register_hook(lambda _: self.enter(phase))
             return tensor
 
