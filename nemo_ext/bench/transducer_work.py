@@ -130,7 +130,8 @@ class Work:
     def fit(self, loss_for_a_token: float, most_steps: int) -> float:
         """Train the joint and its inputs on this batch, and return the last loss for a token."""
         inputs, weights = self.leaves[:2], self.leaves[2:]
-        optimizer = torch.optim.Adam([{"params": inputs, "lr": 0.2}, {"params": weights}], lr=2e-3, betas=(0.8, 0.9))
+        groups = [{"params": inputs, "lr": 0.2}, {"params": weights, "lr": 2e-3}]
+        optimizer = torch.optim.Adam(groups, betas=(0.8, 0.9))
         tokens = float(self.batch["transcript_lengths"].float().mean())
         for _ in range(most_steps):
             loss = self.ours()

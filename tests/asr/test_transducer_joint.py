@@ -3,13 +3,14 @@
 import copy
 import pickle
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nemo.collections.asr.losses.rnnt import RNNTLoss
-from nemo.collections.asr.modules import RNNTJoint
+from nemo.collections.asr.modules import RNNTJoint, SampledRNNTJoint
 from nemo.collections.common.parts.adapter_modules import LinearAdapterConfig
 from omegaconf import OmegaConf
 
@@ -190,6 +191,20 @@ def test_what_it_cannot_fuse_runs_stocks_code_and_the_log_says_so_once(reason, f
         ours, stock, _ = (loss_of(*pair, batch()) for pair in (*pairs, pairs[0]))
     assert ours == stock
     assert [reason in line for line in lines if "stock's code" in line] == [True]
+
+
+def test_a_subclass_with_logits_of_its_own_is_not_fused():
+    class Sharper(FusedTransducerJoint):
+        def joint_after_projection(self, f, g):
+            return super().joint_after_projection(2 * f, g)
+
+    joint, loss = build(Sharper)
+    inputs = batch()
+    logits = joint(encoder_outputs=inputs["encoder_outputs"], decoder_outputs=inputs["decoder_outputs"])
+    lengths = {"input_lengths": inputs["encoder_lengths"], "target_lengths": inputs["transcript_lengths"]}
+    assert loss_of(joint, loss, inputs) == loss(log_probs=logits, targets=inputs["transcripts"], **lengths)
+    sampled = build(SampledRNNTJoint, n_samples=3)[0]
+    assert "SampledRNNTJoint" in FusedTransducerJoint.why_no_gain(sampled, SimpleNamespace(loss=loss))
 
 
 def test_a_nemo_with_an_unknown_argument_runs_stocks_code(monkeypatch):

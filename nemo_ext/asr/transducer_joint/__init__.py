@@ -85,13 +85,15 @@ class FusedTransducerJoint(ReplacesStock, RNNTJoint):
         _check_names(options, RNNTJoint.__init__, *_OWN_OPTIONS)
         new = cls.__new__(cls)
         for name, value in vars(module).items():
-            vars(new)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+            new.__dict__[name] = copy.copy(value) if isinstance(value, dict | set) else value
         replaced = (module, *getattr(module, "_replaced", ()))
         new._set_up(options.get("backend", "auto"), options.get("gradient_tolerance", _DEFAULT_TOLERANCE), replaced)
         return new
 
     @classmethod
     def why_no_gain(cls, module: RNNTJoint, model: Any) -> str | None:
+        if type(module) is not RNNTJoint and not isinstance(module, cls):
+            return f"the joint is a {type(module).__name__}, not an RNNTJoint"
         return _why_stock_runs(module, getattr(model, "loss", None))
 
     def connect(self, model: Any) -> None:

@@ -1,6 +1,6 @@
 """A batch's losses from a joint's weights, with stock's random draws in stock's order."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from nemo.collections.asr.modules import RNNTJoint
@@ -16,7 +16,7 @@ class Batch(NamedTuple):
     """The joint's arguments, under stock's names. The two outputs are `[batch, width, length]`."""
 
     encoder_outputs: Tensor
-    decoder_outputs: Tensor
+    decoder_outputs: Any  # a Tensor, or None when only WER is wanted
     encoder_lengths: Tensor
     transcripts: Tensor
     transcript_lengths: Tensor

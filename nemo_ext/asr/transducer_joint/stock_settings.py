@@ -26,6 +26,8 @@ def why_unsupported(joint: RNNTJoint, loss: Any) -> str | None:
         return f"the loss is a {type(loss._loss).__name__}, neither RNN-T nor TDT"
     if joint.is_adapter_available() and joint.get_enabled_adapters():
         return "the joint has adapters"
+    if any(getattr(type(joint), name) is not getattr(RNNTJoint, name) for name in ("joint", "joint_after_projection")):
+        return f"{type(joint).__name__} computes its logits in its own way"
     first, *rest = (type(layer) for layer in joint.joint_net)
     if first not in _ACTIVATIONS or rest not in ([nn.Linear], [nn.Dropout, nn.Linear]):
         return "the joint's layers are not an activation, dropout and a plain linear layer"
