@@ -39,9 +39,14 @@ class Results:
 
 
 def run_suite(
-    seconds: Sequence[float], rounds: int, skipped: Collection[str], device_name: str | None, json_path: Path | None
+    seconds: Sequence[float],
+    rounds: int | None,
+    skipped: Collection[str],
+    device_name: str | None,
+    json_path: Path | None,
 ) -> None:
     device, results = chosen_device(device_name), Results()
+    rounds = rounds or (10 if device.type == "cuda" else 1)
     if "peak" not in skipped:  # first, while the allocator has nothing to reuse
         _measure_long_batch(device, results)
     keep_allocator_warm()

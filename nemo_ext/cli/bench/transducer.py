@@ -21,7 +21,7 @@ _PARTS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rounds", type=positive, default=2, help="timed steps for each contender (default: 2)")
+    parser.add_argument("--rounds", type=positive, help="timed steps for each contender (default: 1, or 10 on a GPU)")
     parts = "; ".join(f"{name}: {meaning}" for name, meaning in _PARTS.items())
     parser.add_argument("--skip", nargs="+", choices=_PARTS, default=(), metavar="PART", help=f"leave out ({parts})")
     parser.add_argument(
