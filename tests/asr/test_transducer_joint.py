@@ -203,7 +203,8 @@ def test_a_subclass_with_logits_of_its_own_is_not_fused():
     logits = joint(encoder_outputs=inputs["encoder_outputs"], decoder_outputs=inputs["decoder_outputs"])
     lengths = {"input_lengths": inputs["encoder_lengths"], "target_lengths": inputs["transcript_lengths"]}
     assert loss_of(joint, loss, inputs) == loss(log_probs=logits, targets=inputs["transcripts"], **lengths)
-    sampled = build(SampledRNNTJoint, n_samples=3)[0]
+    sizes = {"encoder_hidden": 6, "pred_hidden": 5, "joint_hidden": 12, "activation": "relu"}
+    sampled = SampledRNNTJoint(sizes, VOCABULARY, n_samples=3)
     assert "SampledRNNTJoint" in FusedTransducerJoint.why_no_gain(sampled, SimpleNamespace(loss=loss))
 
 
