@@ -1,7 +1,7 @@
 """The encoder benchmark's model, batches and steps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from nemo.collections.asr.modules import ConformerEncoder
@@ -10,7 +10,7 @@ from torch import Tensor
 from nemo_ext.asr.encoder import PackedConformerEncoder
 
 # The encoder of NeMo's fast-conformer recipes.
-FAST_CONFORMER_LARGE = {
+FAST_CONFORMER_LARGE: dict[str, Any] = {
     "feat_in": 128,
     "d_model": 512,
     "n_heads": 8,

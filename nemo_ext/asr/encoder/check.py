@@ -54,7 +54,7 @@ def _copy_with_weights(module: Module) -> Module:
     for name, buffer in module.named_buffers(recurse=False):
         setattr(new, name, _widened(buffer))
     if isinstance(new, nn.SyncBatchNorm):
-        new.__class__ = nn.BatchNorm1d
+        new.__class__ = nn.BatchNorm1d  # type: ignore[assignment]
     # A model with this name has asked for no layer's output.
     vars(new).update(model_guid=__name__, **{name: 0.0 for name in ("p", "dropout_rate") if name in vars(new)})
     return new

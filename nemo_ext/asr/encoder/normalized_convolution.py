@@ -44,12 +44,13 @@ class NormalizedConvolution:
 
     def _normalize_with_blanks(self, seen: Tensor, frames: int, blanks: int, bias: Tensor | None) -> Tensor:
         """Torch's batch norm on the frames that stock has, in another order: a few launches, for some wasted bytes."""
-        norm, running = self.norm, [self.norm.running_mean, self.norm.running_var]
+        norm, mean, variance = self.norm, self.norm.running_mean, self.norm.running_var
         if blanks:
             seen = F.pad(seen, (0, 0, 0, blanks)) if bias is None else torch.cat([seen, bias.expand(blanks, -1)])
         if self.has_run:
-            running = [statistic.clone() for statistic in running]
-        y = F.batch_norm(seen, *running, norm.weight, norm.bias, True, 0.0 if self.has_run else _step(norm), norm.eps)
+            mean, variance = mean.clone(), variance.clone()
+        momentum = 0.0 if self.has_run else _step(norm)
+        y = F.batch_norm(seen, mean, variance, norm.weight, norm.bias, True, momentum, norm.eps)
         return y if frames == len(y) else y[:frames].clone()  # A view would keep the blanks for backward.
 
     def _normalize_counting_blanks(
@@ -68,7 +69,8 @@ def _update_running_statistics(norm: nn.BatchNorm1d, moments: Moments, omitted_b
     if omitted_bias is not None:
         mean = mean + omitted_bias
     unbiased, momentum = variance + variance / (count - 1).clamp_(min=1), _step(norm)
-    for running, current in ((norm.running_mean, mean), (norm.running_var, unbiased)):
+    for name, current in (("running_mean", mean), ("running_var", unbiased)):
+        running = norm.get_buffer(name)
         # Through `.data`, as torch's kernel does: an earlier pass in evaluation mode may still wait for its backward.
         running.data.lerp_(current.to(running.dtype), momentum)
 

@@ -16,11 +16,11 @@ from nemo_ext.ops.packed.kernels import Affine
 
 
 class Moments(NamedTuple):
-    """Of each channel, over `count` frames. The variance is the biased one."""
+    """Of each channel, over this many `frames`. The variance is the biased one."""
 
     mean: Tensor
     variance: Tensor
-    count: Tensor
+    frames: Tensor
 
 
 @torch.no_grad()
