@@ -63,7 +63,6 @@ def test_the_whole_job_comes_first(script):
 
 @pytest.mark.parametrize("name", ["job", "encoder", "transducer", "kernels", "emtts", "offload", "prefetch"])
 def test_each_benchmark_is_run_with_options_that_it_has(script, name):
-    pytest.importorskip(f"nemo_ext.cli.bench.{name}")
     add_commands(parser := argparse.ArgumentParser(), cli)
     commands = [command for step in script.steps(has_nemo=True) for command in (step.command, step.rehearsal)]
     runs = [command[3:] for command in commands if command[:5] == [*script.BENCH, name] and "--help" not in command]
