@@ -5,6 +5,8 @@ import torch
 
 from tests.support.targets import TARGETS
 
+for variable in ("NEMO_EXT", "NEMO_EXT_CALLBACKS"):
+    os.environ.pop(variable, None)  # or the oracle would not be stock
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -1,4 +1,4 @@
-"""Faster, lighter NeMo speech training that learns the same thing."""
+"""Faster, lighter NeMo speech training, checked against stock."""
 
 import argparse
 import importlib
@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from nemo_ext import cli
+from nemo_ext.callbacks import from_environment
+from nemo_ext.callbacks.switch import choices
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import NO_ROOM
 from nemo_ext.plumbing.quiet_nemo import show_only_our_warnings
@@ -64,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.overrides += extra  # argparse stops collecting positionals at the first option
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    for variable in (choices.VARIABLE, from_environment.VARIABLE):
+        os.environ.pop(variable, None)  # or a run that is meant to be stock's would not be
     try:
         with _unwinding_on_signals(), warnings.catch_warnings():
             show_only_our_warnings()

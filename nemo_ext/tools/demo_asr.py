@@ -13,10 +13,11 @@ def demonstrate(manifest: Path | None, count: int, epochs: int | None, output: P
     from nemo_ext.testing.synthetic_speech import write_corpus
     from nemo_ext.tools.plots import check_picture_path
 
+    inputs = [manifest, *(utterance.audio for utterance in read_manifest(manifest))] if manifest else []
     if plot:
-        check_picture_path(plot)
+        check_picture_path(plot, keeping=inputs)
     if output:
-        check_output(output, keeping=[manifest])
+        check_output(output, keeping=inputs)
     with tempfile.TemporaryDirectory() as folder:
         if manifest is None:
             print(f"Synthesising {count} utterances of spoken digits.", flush=True)

@@ -57,3 +57,8 @@ def test_without_nemo_both_contenders_do_the_same_work(recipe):
         noise_batch("cpu", rows=2, seconds=1),
     )
     torch.testing.assert_close(pair.ours(*batch), pair.baseline(*batch), atol=2e-3, rtol=0)
+
+
+def test_the_demo_does_not_write_over_a_recording(nemo_ext, corpus):
+    recording = next(read_manifest(corpus)).audio
+    assert "would replace an input" in nemo_ext("demo", "--manifest", corpus, "-o", recording, status=2)

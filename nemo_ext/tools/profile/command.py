@@ -1,7 +1,6 @@
 """The steps of `nemo-ext profile`."""
 
 import itertools
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +16,6 @@ from nemo_ext.tools.plots import check_picture_path
 from nemo_ext.tools.profile.emtts import is_emtts_recipe, profile_emtts
 
 _MOST_UTTERANCES = 100_000
-_SWITCHES = ("NEMO_EXT", "NEMO_EXT_CALLBACKS")
 
 
 def profile_recipe(
@@ -33,8 +31,6 @@ def profile_recipe(
     """`given` names the speech, in place of the recipe's."""
     inputs: list[Path] = []
     recipe, config = load_recipe(config, overrides, files_read=inputs), inputs[0]
-    for variable in _SWITCHES:
-        os.environ.pop(variable, None)  # or the stock run would not be stock's
     if is_emtts_recipe(recipe):
         if given or inference:
             raise InputError(f"{config} is profiled on its own train_ds; leave out the manifest and --inference.")
