@@ -205,7 +205,9 @@ class FusedTransducerJoint(ReplacesStock, RNNTJoint):
         )
 
     def _stock_step(self, batch: Batch, compute_wer: bool, keep_hypotheses: bool, **others: Any) -> Any:
-        return super().forward(**batch._asdict(), compute_wer=compute_wer, keep_hypotheses=keep_hypotheses, **others)
+        if keep_hypotheses:  # NeMo 2.7 does not have the argument
+            others["keep_hypotheses"] = True
+        return super().forward(**batch._asdict(), compute_wer=compute_wer, **others)
 
     def _error_rates(self, batch: Batch, keep_hypotheses: bool) -> Rates:
         """Stock's fused step logs the mean of its sub-batches' rates; without it, the model takes the whole batch's."""
