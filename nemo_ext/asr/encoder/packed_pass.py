@@ -29,7 +29,8 @@ def encode(
 ) -> tuple[Tensor, Tensor]:
     """What stock's `forward` returns for an encoder that `why_unsupported` has passed, with zeros for padding."""
     given = _read_lengths(encoder, features, length)
-    lengths, device = given.clip(0, features.shape[2]), features.device
+    # Stock's masks broadcast, so one length may stand for every row.
+    lengths, device = np.broadcast_to(given, len(features)).clip(0, features.shape[2]), features.device
     shorten = functools.partial(halved, padding=_padding(encoder.pre_encode), times=encoder.pre_encode._sampling_num)
     precision = Precision.under_autocast(encoder.pre_encode.out.weight)
     longest = max(int(shorten(lengths).max()), 1)

@@ -143,6 +143,12 @@ def test_the_features_get_stocks_gradient(path, dtype):
     assert_same(*gradients, tolerance=1e-8 if dtype == torch.float64 else 1e-4)
 
 
+def test_one_length_serves_every_row_as_in_stock():
+    stock = stock_encoder()
+    features, lengths = features_for(stock, [30, 41])
+    assert_same(step(packed_copy(stock), features, lengths[:1]), step(stock, features, lengths[:1]))
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_no_lengths_mean_full_rows_and_chunked_subsampling_changes_nothing(path):
     stock = stock_encoder(subsampling_conv_chunking_factor=2)
