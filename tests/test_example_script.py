@@ -1,3 +1,4 @@
+import pytest
 import torch
 from nemo.collections.asr.models import ASRModel
 
@@ -6,6 +7,7 @@ from tests.support.processes import ROOT, python
 from tests.support.small_model import TINY
 
 
+@pytest.mark.slow
 def test_the_script_trains_on_two_ranks_then_resumes_on_one(corpus, tmp_path):
     def train(*overrides):
         data = [f"model.{name}.manifest_filepath={corpus}" for name in ("train_ds", "validation_ds")]

@@ -13,13 +13,20 @@ from nemo_ext.conversion.checkpoints import convert
 from tests.support.processes import ROOT, python
 from tests.support.small_model import small_model
 
-pytestmark = pytest.mark.xdist_group("installation")
+pytestmark = [pytest.mark.xdist_group("installation"), pytest.mark.slow]
 
 RESTORE = """
 import sys
 assert "nemo_ext" not in sys.modules
 from nemo.collections.asr.models import ASRModel
 print(type(ASRModel.restore_from(sys.argv[1]).preprocessor).__module__)
+"""
+SWITCH = """
+import lightning.pytorch as pl, torch
+from nemo.collections.asr.models import ASRModel
+model = ASRModel.restore_from("stock.nemo")
+model.transcribe([torch.randn(8000)], verbose=False)
+print(type(model.encoder).__name__, "Accelerate" in [type(each).__name__ for each in pl.Trainer().callbacks])
 """
 RESOLVE = """
 import nemo.collections.ext, nemo_ext.formats.files
@@ -74,6 +81,12 @@ def test_the_yaml_names_resolve_however_it_is_installed(source, environment, tmp
     location, *found = environment("-c", RESOLVE).stdout.split()
     assert Path(location).is_relative_to(source if way == "editable" else tmp_path / "env")
     assert found == ["True", "True"]
+    if way != "editable":
+        small_model(fast=False).save_to(tmp_path / "stock.nemo")
+        assert environment("-c", SWITCH, env={"NEMO_EXT": "1"}).stdout.split()[-2:] == [
+            "PackedConformerEncoder",
+            "True",
+        ]
     if way == "wheel":
         small_model().save_to(tmp_path / "fast.nemo")
         assert environment("-c", RESTORE, "fast.nemo").stdout.split()[-1] == "nemo_ext.asr.preprocessor"

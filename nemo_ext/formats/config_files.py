@@ -56,7 +56,8 @@ def parse_yaml(raw: bytes, origin: str, *, most_values: int = MAX_VALUES) -> Any
             raise InputError(f"{origin}, line {line}: YAML allows no control characters; remove them.") from None
         raise InputError(f"{origin}, line {line}: not UTF-8 text; save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
-        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        last_line = len(raw.splitlines())  # libyaml puts the end of the file on a line after it
+        where = f", line {min(error.problem_mark.line + 1, last_line)}" if error.problem_mark else ""
         raise InputError(f"{origin}{where}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise InputError(f"{origin}: not a YAML config: {str(error).splitlines()[0]}") from None

@@ -6,7 +6,6 @@ from typing import Any
 
 import lightning.pytorch as pl
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 from nemo.collections.asr.metrics.wer import word_error_rate
 from nemo.collections.asr.models import ASRModel, EncDecCTCModel
@@ -77,8 +76,6 @@ def _train(recipe: DictConfig, callbacks: list[Any], seconds: int | None) -> tup
     options = {**recipe.trainer, "callbacks": [*callbacks, meter], "max_time": seconds and {"seconds": seconds}}
     trainer = pl.Trainer(**options, enable_model_summary=False, limit_val_batches=0)
     model = EncDecCTCModel(recipe.model.copy(), trainer)
-    # On a CPU, dither shares torch's generator with the shuffle.
-    model.train_dataloader().sampler.generator = torch.Generator().manual_seed(0)
     trainer.fit(model)
     return model, meter
 
@@ -91,6 +88,7 @@ def _stock_recipe(training: list[Utterance], manifest: Path) -> DictConfig:
     recipe.model.train_ds.merge_with(
         {"manifest_filepath": str(manifest), "parser": "base", "channel_selector": "average"}
     )
+    recipe.model.preprocessor.dither = 0.0  # Ours draws other noise, and the two curves should be comparable.
     recipe.model = OmegaConf.create(to_stock(section(recipe, "model", path) or {}))
     return recipe
 

@@ -19,7 +19,7 @@ def test_the_demo_trains_both_ways_on_a_users_speech_in_any_script(nemo_ext, cor
     output = nemo_ext("demo", "--manifest", write_manifest(tmp_path / "m.json", utterances), "--epochs", 1, *files)
     assert "WER on 3 held-out utterances" in output and re.search(r"A step was .*×", output)
     losses = re.findall(r"Loss, steps [^|]*\| (\S+) +\| (\S+)", output)
-    assert len(losses) == 3 and all(float(ours) == pytest.approx(float(stock), rel=0.05) for stock, ours in losses)
+    assert len(losses) == 3 and all(float(ours) == pytest.approx(float(stock), rel=0.01) for stock, ours in losses)
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
     assert set(ASRModel.restore_from(tmp_path / "m.nemo").decoder.vocabulary) == set("Да 二")
 

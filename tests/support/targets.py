@@ -19,7 +19,9 @@ _WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels
 TARGETS = [
     pytest.param(Target("numba", "cpu"), id="numba", marks=_needs("numba")),
     pytest.param(Target("torch", "cpu"), id="torch"),
-    pytest.param(Target("triton", "cpu"), id="triton-interpreted", marks=[_needs("triton"), _WITHOUT_GPU]),
+    pytest.param(
+        Target("triton", "cpu"), id="triton-interpreted", marks=[_needs("triton"), _WITHOUT_GPU, pytest.mark.slow]
+    ),
     pytest.param(Target("triton", "cuda"), id="triton-cuda", marks=pytest.mark.cuda),
     pytest.param(Target("torch", "cuda"), id="torch-cuda", marks=pytest.mark.cuda),
 ]

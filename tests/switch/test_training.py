@@ -71,10 +71,10 @@ def test_what_a_run_saves_is_stocks_and_resumes_either_way(corpus, tmp_path):
     fit(model := model_of("ctc", corpus), Accelerate(), max_steps=-1)
     model.trainer.save_checkpoint(tmp_path / "ctc.ckpt")
     resumed = [
-        fit(model_of("ctc", corpus), *callbacks, checkpoint=tmp_path / "ctc.ckpt", max_steps=8, max_epochs=2)[0]
+        fit(model_of("ctc", corpus), *callbacks, checkpoint=tmp_path / "ctc.ckpt", max_steps=-1, max_epochs=2)[0]
         for callbacks in ([], [Accelerate()])
     ]
-    assert len(resumed[0]) == 2 and resumed[1] == pytest.approx(resumed[0], rel=1e-4)
+    assert len(resumed[0]) == 6 and resumed[1] == pytest.approx(resumed[0], rel=1e-4)
 
 
 class Pooling(EncDecCTCModel):
