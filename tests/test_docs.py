@@ -9,7 +9,7 @@ from nemo.core.classes.common import safe_instantiate
 import nemo_ext
 from nemo_ext import cli
 from nemo_ext.cli.main import add_commands, with_default_subcommand
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -66,3 +66,9 @@ def test_the_readme_lists_every_page_and_the_configuration_page_every_name():
     )
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
     assert [name for name in nemo_ext.__all__ if f"[`{name}`]" not in configuration] == []
+
+
+def test_the_figures_on_the_page_are_the_saved_ones():
+    python("scripts/figures.py", "--check")
+    page = (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    assert [path.name for path in (ROOT / "docs" / "figures").iterdir() if f"figures/{path.name} " not in page] == []
