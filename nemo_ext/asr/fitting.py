@@ -18,14 +18,13 @@ from nemo_ext.replacements import REPLACEMENTS, Replacement
 
 def fit_replacements(
     model: Module, outcomes: Outcomes, *, all_ranks_agree: Callable[[bool], bool] = lambda decision: decision
-) -> list[Replacement]:
-    """Decide each module that `outcomes` has not, and return those that were swapped. The config is left alone.
+) -> None:
+    """Decide each module that `outcomes` has not. The config is left alone.
 
     Args:
         all_ranks_agree: whether a decision holds on every rank. Ranks with different modules could wait for each other
             in different collectives.
     """
-    swapped = []
     for replacement in REPLACEMENTS:
         feature = replacement.feature
         if type(getattr(model, replacement.attribute, None)) is replacement.our_class():
@@ -39,12 +38,10 @@ def fit_replacements(
             if all_ranks_agree(module is not None):
                 install(model, replacement, module)
                 outcomes.turn_on(feature, replacement.name)
-                swapped.append(replacement)
             else:
                 failure = failure or "its check failed on another rank"
                 logging.warning(f"nemo_ext keeps stock's model.{replacement.attribute}: {failure}.")
                 outcomes.leave_off(feature, failure)
-    return swapped
 
 
 def why_not_replaceable(model: Module, replacement: Replacement) -> str | None:
