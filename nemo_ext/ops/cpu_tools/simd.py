@@ -192,6 +192,16 @@ def at_least(typing: Any, value: Any, floor: Any) -> Any:
 
 
 @intrinsic
+def where_below(typing: Any, value: Any, bound: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where `value < bound`; NaN takes `otherwise`."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
+
+    return floats(floats, floats, floats, floats), lower
+
+
+@intrinsic
 def total(typing: Any, value: Any) -> Any:
     """The sum of the lanes."""
 

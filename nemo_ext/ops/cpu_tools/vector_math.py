@@ -1,4 +1,4 @@
-"""The logarithm and Gaussian noise on SIMD vectors; libm would take them one lane at a time."""
+"""The logarithm, the exponential and Gaussian noise on SIMD vectors; libm would take them one lane at a time."""
 
 import math
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 from nemo_ext.ops.cpu_tools.simd import inlined, lane_numbers, reinterpret, signed_to_floats, sqrt
 
 _ONE, _SQRT_HALF, _MANTISSA = 0x3F800000, 0x3F3504F3, 0x007FFFFF
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float32's low bits
+_LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
 
 
 @inlined
@@ -24,6 +27,16 @@ def log_of_positive(x: Any) -> Any:
 def log(x: Any) -> Any:
     # The second term is NaN for NaN, infinite and negative input, which bit arithmetic would hide.
     return log_of_positive(x) + sqrt(x) * 0.0
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """For |x| ≤ 87, as 2^n e^r with |r| ≤ ln 2 / 2."""
+    shifted = x * (1 / math.log(2.0)) + _ROUNDER
+    whole = shifted - _ROUNDER
+    r = x - whole * _LN2_HIGH - whole * _LN2_LOW
+    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    return series * reinterpret((reinterpret(shifted) + 127) * (1 << 23))
 
 
 @inlined

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nemo_ext.ops.cpu_tools.simd import LANES, at, at_least, inlined, load, splat, step, store, total
+from nemo_ext.ops.cpu_tools.simd import LANES, at, at_least, inlined, load, splat, step, store, total, where_below
+from nemo_ext.ops.cpu_tools.vector_math import exp
 from nemo_ext.ops.packed.cpu_tiles import clear, multiply, padded, read, read_transposed, write
-from nemo_ext.ops.packed.cpu_vectors import exp, load_before, uniform, where_below
+from nemo_ext.ops.packed.cpu_vectors import load_before, uniform
 
 BLOCK = 16
 _NEGLIGIBLE = -60.0  # Smaller weights would make subnormal products, which are slow.

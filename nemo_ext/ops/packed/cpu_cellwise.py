@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.cpu_tools.simd import LANES, at, fetch_and_increment, kernel, splat, step
+from nemo_ext.ops.cpu_tools.simd import LANES, at, fetch_and_increment, kernel, splat, step, where_below
 from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
-from nemo_ext.ops.packed.cpu_vectors import load_before, sigmoid, store_before, uniform, where_below
+from nemo_ext.ops.packed.cpu_vectors import load_before, sigmoid, store_before, uniform
 from nemo_ext.ops.packed.kernels import DROPPED
 
 _DROP, _ADD_DROPPED, _SWISH, _SWISH_BACKWARD = range(4)

@@ -22,12 +22,13 @@ from nemo_ext.ops.cpu_tools.simd import (
     splat,
     step,
     store,
+    where_below,
 )
 from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
 from nemo_ext.ops.operator import needs_gradient
 from nemo_ext.ops.packed import reference
 from nemo_ext.ops.packed.cpu_tiles import clear
-from nemo_ext.ops.packed.cpu_vectors import load_before, store_before, where_below
+from nemo_ext.ops.packed.cpu_vectors import load_before, store_before
 from nemo_ext.ops.packed.kernels import Affine
 
 _TIMES_PER_TASK = 4

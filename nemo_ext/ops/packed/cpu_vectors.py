@@ -1,6 +1,5 @@
-"""What these kernels need beyond `cpu_tools`: ragged ends, selection, the sigmoid and dropout's draws."""
+"""What these kernels need beyond `cpu_tools`: ragged ends, the sigmoid and dropout's draws."""
 
-import math
 from typing import Any
 
 from llvmlite import ir
@@ -15,30 +14,19 @@ from nemo_ext.ops.cpu_tools.simd import (
     inlined,
     lane_numbers,
     load,
-    reinterpret,
     signed_to_floats,
     splat,
     store,
+    where_below,
 )
+from nemo_ext.ops.cpu_tools.vector_math import exp
 
 _WORD = ir.IntType(32)
 _VECTOR, _MASK = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(1), LANES)
 _POINTER = types.CPointer(types.float32)
 
-_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest whole number in a float's lowest bits.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
 # Past this the sigmoid is 0 or 1. Tiny results would turn subnormal, which slows the next matrix product.
 _SATURATED = 40.0
-
-
-@intrinsic
-def where_below(typing: Any, value: Any, bound: Any, then: Any, otherwise: Any) -> Any:
-    """`then` in the lanes where `value < bound`; NaN takes `otherwise`."""
-
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
-
-    return floats(floats, floats, floats, floats), lower
 
 
 def _first_lanes(builder: Any, pointer: Any, offset: Any, count: Any) -> tuple[Any, Any]:
@@ -85,16 +73,6 @@ def store_before(pointer: Any, offset: int, end: int, value: Any) -> None:
         store(pointer, offset, value)
     else:
         _store_first(pointer, offset, end - offset, value)
-
-
-@inlined
-def exp(x: Any) -> Any:
-    """For |x| < 87, as 2^n e^r with |r| ≤ ln 2 / 2."""
-    shifted = x * (1 / math.log(2.0)) + _ROUNDER
-    whole = shifted - _ROUNDER
-    r = x - whole * _LN2_HIGH - whole * _LN2_LOW
-    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
-    return series * reinterpret((reinterpret(shifted) + 127) * (1 << 23))
 
 
 @inlined

@@ -15,9 +15,10 @@ from nemo_ext.ops.cpu_tools.simd import (
     signed_to_floats,
     splat,
     step,
+    where_below,
 )
 from nemo_ext.ops.cpu_tools.threads import as_team
-from nemo_ext.ops.transducer.cpu_vectors import exp, if_less, load_within, store_within
+from nemo_ext.ops.transducer.cpu_vectors import load_within, saturating_exp, store_within
 from nemo_ext.ops.transducer.grid import DROPOUT_KEY, FRAME, POSITION
 from nemo_ext.ops.transducer.kernels import HASH_FIRST, HASH_SECOND, HASH_STRIDE
 from nemo_ext.ops.transducer.settings import DROPOUT_BITS, RELU, SIGMOID
@@ -31,8 +32,8 @@ def _activated(frame: Any, position: Any, unit: int, width: int, activation: int
     if activation == RELU:
         return at_least(x, splat(0.0))
     if activation == SIGMOID:
-        return 1.0 / (1.0 + exp(0.0 - x))
-    return 1.0 - 2.0 / (1.0 + exp(x * 2.0))
+        return 1.0 / (1.0 + saturating_exp(0.0 - x))
+    return 1.0 - 2.0 / (1.0 + saturating_exp(x * 2.0))
 
 
 @inlined
@@ -41,7 +42,7 @@ def _dropout_factors(key: int, unit: int, drop_below: float, survivor_scale: flo
     bits = (bits ^ (bits >> 16)) * HASH_FIRST
     bits = (bits ^ (bits >> 15)) * HASH_SECOND
     drawn = signed_to_floats((bits ^ (bits >> 15)) >> (32 - DROPOUT_BITS))
-    return if_less(drawn, splat(drop_below), splat(0.0), splat(survivor_scale))
+    return where_below(drawn, splat(drop_below), splat(0.0), splat(survivor_scale))
 
 
 @step
@@ -93,7 +94,7 @@ def _add_units(
                 output = _activated(at(encoded, frame), at(predicted, position), unit, width, activation)
                 gradient = load_within(at(hidden_gradient, cell * width), unit, width, 0.0)
                 if activation == RELU:
-                    gradient = if_less(splat(0.0), output, gradient, splat(0.0))
+                    gradient = where_below(splat(0.0), output, gradient, splat(0.0))
                 else:
                     gradient = gradient * (1.0 - output) * (output if activation == SIGMOID else 1.0 + output)
                 gradient = gradient * _dropout_factors(key, unit, drop_below, survivor_scale)

@@ -5,9 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from nemo_ext.ops.cpu_tools.simd import LANES, at, at_least, fetch_and_increment, inlined, kernel, splat, step, total
+from nemo_ext.ops.cpu_tools.simd import (
+    LANES,
+    at,
+    at_least,
+    fetch_and_increment,
+    inlined,
+    kernel,
+    splat,
+    step,
+    total,
+    where_below,
+)
 from nemo_ext.ops.cpu_tools.threads import as_team
-from nemo_ext.ops.transducer.cpu_vectors import exp, if_less, largest, load_within, store_within
+from nemo_ext.ops.transducer.cpu_vectors import largest, load_within, saturating_exp, store_within
 from nemo_ext.ops.transducer.grid import LABEL
 from nemo_ext.ops.transducer.kernels import BLANK, NEXT_LABEL, OTHERS
 
@@ -23,7 +34,7 @@ def _log_sum_exp(line: Any, count: int) -> float:
         peaks = at_least(peaks, load_within(line, start, count, -math.inf))
     peak, sums = largest(peaks), splat(0.0)
     for start in range(0, count, LANES):
-        sums = sums + exp(load_within(line, start, count, -math.inf) - peak)
+        sums = sums + saturating_exp(load_within(line, start, count, -math.inf) - peak)
     return peak + math.log(total(sums))
 
 
@@ -67,8 +78,8 @@ def _spread_cells(
             line, shared, offset = at(logits, cell * stride), gradients[cell, OTHERS], others[cell]
             smallest_share = splat(_SMALLEST_GRADIENT / abs(shared))
             for start in range(0, classes, LANES):
-                share = exp(load_within(line, start, classes, 0.0) - offset)
-                store_within(line, start, classes, if_less(share, smallest_share, splat(0.0), share) * shared)
+                share = saturating_exp(load_within(line, start, classes, 0.0) - offset)
+                store_within(line, start, classes, where_below(share, smallest_share, splat(0.0), share) * shared)
             line[cells[cell, LABEL]] = _flushed(gradients[cell, NEXT_LABEL])
             line[blank] = _flushed(gradients[cell, BLANK])
 
