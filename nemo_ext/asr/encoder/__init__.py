@@ -12,7 +12,8 @@ from nemo_ext.asr.encoder.check import compare, shallow_copy
 from nemo_ext.asr.encoder.packed_pass import encode
 from nemo_ext.asr.encoder.support import why_unsupported
 from nemo_ext.asr.replacing import ReplacesStock
-from nemo_ext.checks import check_flag, require
+from nemo_ext.checks import check_flag
+from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.operator import is_exporting
 from nemo_ext.replacements import Options
 
@@ -23,8 +24,8 @@ class PackedConformerEncoder(ReplacesStock, ConformerEncoderAdapter):
     Padded output frames are zero. What the packed path does not serve runs stock's code, and the log says why, once.
 
     Args:
-        backend: `auto`; `numba`, which makes it an error if the CPU's kernels cannot run; or `torch`, which is what a
-            GPU runs, on any device.
+        backend: `auto` is `triton` on CUDA and `numba` on a CPU. Naming either makes it an error if its kernels cannot
+            run; `triton` also takes CPU tensors under `TRITON_INTERPRET=1`. `torch` is the plain definition.
         recompute: keep only each layer's input, and run the layer again in the backward pass.
 
     Example:
@@ -128,6 +129,5 @@ def _why_call_unsupported(cache: Tensor | None, bypass_pre_encode: bool, unknown
 
 
 def _check_options(backend: str, recompute: bool) -> None:
-    choices = "auto, numba or torch (on a GPU the encoder runs cuBLAS and cuDNN, and has no Triton kernel)"
-    require(backend in ("auto", "numba", "torch"), "backend", backend, choices)
+    check_backend(backend)
     check_flag("recompute", recompute)

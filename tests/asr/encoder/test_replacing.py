@@ -25,12 +25,17 @@ def test_one_seed_builds_stocks_weights_in_stocks_order():
     assert_same(*(list(each.parameters()) for each in built), tolerance=0)
 
 
-@pytest.mark.parametrize("option", [{"backend": "fast"}, {"backend": "triton"}, {"recompute": "yes"}])
+@pytest.mark.parametrize("option", [{"backend": "fast"}, {"recompute": "yes"}])
 def test_a_bad_option_is_refused_by_name(option):
     with pytest.raises(InputError, match=next(iter(option))):
         PackedConformerEncoder(**SMALL | option)
     with pytest.raises(InputError, match=next(iter(option))):
         PackedConformerEncoder.replacing(stock_encoder(), option)
+
+
+@pytest.mark.parametrize("backend", ["auto", "numba", "triton", "torch"])
+def test_every_backend_can_be_named(backend):
+    assert PackedConformerEncoder(**SMALL, backend=backend).backend == backend
 
 
 def test_numba_by_name_refuses_a_dtype_that_it_lacks():
