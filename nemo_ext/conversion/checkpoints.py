@@ -27,7 +27,7 @@ def convert(source: str | Path, destination: str | Path, to: str, **options: Any
         sink: Any = files.enter_context(partial.open("wb"))
         if isinstance(stream, gzip.GzipFile):
             sink = files.enter_context(gzip.GzipFile("", "wb", compresslevel=1, fileobj=sink))
-        result = files.enter_context(tarfile.open(fileobj=sink, mode="w"))
+        result = files.enter_context(tarfile.open(fileobj=sink, mode="w|"))
         for member in archive:
             has_weights |= any(part.startswith(_WEIGHTS) for part in PurePosixPath(member.name).parts)
             header, content = copy.copy(member), archive.extractfile(member) if member.isfile() else None

@@ -1,21 +1,22 @@
 """Small file chores: finding what we ship, reading through gzip, and never leaving half a file."""
 
 import errno
+import fcntl
 import gzip
 import os
 import secrets
 import shutil
-import stat
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from nemo_ext.errors import InputError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_PARTIAL = ".nemo-ext-partial-"
 
 
 def recipe_path(name: str) -> Path:
@@ -50,62 +51,69 @@ def check_output(path: str | Path, keeping: Iterable[Path | None] = ()) -> Path:
         raise InputError(f"writing {path} would replace an input; choose another name.")
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file name.")
-    if path.exists():
-        if not os.access(path, os.W_OK):
-            raise InputError(f"{path} is read-only; make it writable, or choose another name.")
-    elif target.is_symlink():
+    if target.is_symlink():
         raise InputError(f"cannot write {path}: its links form a loop; choose another name.")
-    elif not target.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {target.parent} does not exist; create it first.")
-    elif not os.access(target.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: the folder {target.parent} is read-only; choose another.")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise InputError(f"{path} is read-only; make it writable, or choose another name.")
+    if not _is_pipe_or_device(path) and not os.access(target.parent, os.W_OK):
+        cause = "is read-only; choose another" if target.parent.is_dir() else "does not exist; create it first"
+        raise InputError(f"cannot write {path}: the folder {target.parent} {cause}.")
     return path
 
 
 @contextmanager
 def atomic_output(path: str | Path) -> Iterator[Path]:
-    """Yield a temporary path with the same suffix, whose content reaches `path` only if the block succeeds.
+    """Yield a temporary path with the same suffix, and rename it to `path` if the block succeeds.
 
-    What is at `path` stays what it is: a link, a pipe, a device, or a file with its owner and mode.
+    A symbolic link is followed. A pipe or a device is yielded itself.
     """
     path = check_output(path)
-    target, exists = _behind_links(path), path.exists()
-    beside = not exists or (target.is_file() and os.access(target.parent, os.W_OK))
-    folder = target.parent if beside else Path(tempfile.gettempdir())
-    partial = folder / f".partial-{secrets.token_hex(4)}{path.suffix}"
     try:
-        if exists:
-            partial.touch(mode=0o600)  # the old file may be private
-        yield partial
-        if not exists or (beside and _take_identity(partial, target)):
-            partial.replace(target)
-        else:
-            with partial.open("rb") as content, path.open("wb") as sink:
-                shutil.copyfileobj(content, sink)
+        with nullcontext(path) if _is_pipe_or_device(path) else _replacing(_behind_links(path), path.suffix) as partial:
+            yield partial
     except OSError as error:
         if error.errno in NO_ROOM:
             raise InputError(f"cannot write {path}: {error.strerror}; free some space, or write elsewhere.") from None
-        if error.filename == str(partial):
+        if _PARTIAL in str(error.filename):
             raise InputError(f"cannot write {path}: {error.strerror}; write elsewhere.") from None
         raise
+
+
+@contextmanager
+def _replacing(target: Path, suffix: str) -> Iterator[Path]:
+    # The checksum in the name proves a file to be our draft of this output, and the lock shows that its writer lives.
+    prefix = f"{_PARTIAL}{zlib.crc32(os.fsencode(target.name)):08x}-"
+    for earlier in target.parent.glob(f"{prefix}*"):
+        with suppress(OSError), earlier.open("r+b") as held:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            earlier.unlink()
+    partial = target.with_name(prefix + secrets.token_hex(4) + suffix)
+    try:
+        partial.touch(0o600 if target.exists() else 0o666, exist_ok=False)  # the old file may be private
+        with partial.open("r+b") as held:
+            with suppress(OSError):  # some cluster file systems have no locks
+                fcntl.flock(held, fcntl.LOCK_EX)
+            yield partial
+            if target.exists():
+                _copy_permissions(target, partial)
+            partial.replace(target)
     finally:
-        if partial.exists():
-            partial.unlink()
+        partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """The mode and the access list, and the group and the owner as far as this user may give them."""
+    with suppress(OSError):
+        os.chown(new, -1, old.stat().st_gid)
+        os.chown(new, old.stat().st_uid, -1)
+    with suppress(PermissionError):  # a file system without modes
+        shutil.copystat(old, new)
+    new.touch()
+
+
+def _is_pipe_or_device(path: Path) -> bool:
+    return path.exists() and not _behind_links(path).is_file()
 
 
 def _behind_links(path: str | Path) -> Path:
     return Path(os.path.realpath(path))  # `Path.resolve` raises on a loop
-
-
-def _take_identity(partial: Path, target: Path) -> bool:
-    """Give `partial` the owner, mode and access list of `target`. False if renaming it would still change something."""
-    old = target.stat()
-    if not stat.S_ISREG(old.st_mode) or old.st_nlink > 1:
-        return False
-    try:
-        os.chown(partial, old.st_uid, old.st_gid)
-        shutil.copystat(target, partial)
-    except PermissionError:
-        return False
-    partial.touch()
-    return True

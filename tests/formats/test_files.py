@@ -6,6 +6,7 @@ import pytest
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import atomic_output, check_output
+from tests.support.processes import python
 
 
 def write(path):
@@ -48,12 +49,34 @@ def test_a_read_only_file_is_refused(old):
         write(old)
 
 
-@pytest.mark.parametrize("link", [os.symlink, os.link])
-def test_a_link_stays_a_link(old, link):
-    link(old, old.with_name("link"))
+def test_a_symbolic_link_stays_a_link(old):
+    old.with_name("link").symlink_to(old)
     write(old.with_name("link"))
-    assert old.read_text() == "new" and old.samefile(old.with_name("link"))
+    assert old.read_text() == "new" and old.with_name("link").is_symlink()
     assert len(list(old.parent.iterdir())) == 2
+
+
+def test_a_second_hard_link_keeps_the_old_content(old):
+    old.with_name("link").hardlink_to(old)
+    write(old)
+    assert (old.read_text(), old.with_name("link").read_text()) == ("new", "the old content")
+
+
+def test_the_next_run_removes_the_draft_of_a_killed_one_and_nothing_else(old):
+    killed = "import os, sys; from nemo_ext.formats.files import *\nwith atomic_output(sys.argv[1]): os._exit(0)"
+    python("-c", killed, old)
+    assert len(list(old.parent.iterdir())) == 2
+    (users := old.with_name(".partial-1234abcd")).touch()
+    write(old)
+    assert set(old.parent.iterdir()) == {old, users}
+
+
+def test_two_writers_of_one_path_leave_each_other_alone(old):
+    with atomic_output(old) as partial, partial.open("w") as slower:
+        slower.write("the last to finish")
+        write(old)
+        assert old.read_text() == "new"
+    assert old.read_text() == "the last to finish"
 
 
 def test_a_link_to_nothing_gains_its_file_and_a_loop_is_refused(tmp_path):
