@@ -9,6 +9,7 @@ import pytest
 import soundfile
 import torch
 from lhotse import CutSet
+from nemo.collections.common.data.lhotse.cutset import read_cutset_from_config
 from nemo.collections.tts.models import AudioCodecModel
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
@@ -164,7 +165,7 @@ def test_after_a_bad_file_only_the_shards_whose_input_changed_are_redone(manifes
     ("source", "output", "options", "message"),
     [
         ("nowhere.json", "shar", [], "nowhere.json does not exist"),
-        ("train.json", ".", [], "neither empty nor the output of an interrupted run"),
+        ("train.json", ".", [], "neither empty nor marked as the output"),
         (".", "shar", [], "holds no cuts"),
         ("0.wav", "shar", [], "0.wav"),
         ("train.json", "shar", ["--codec", "ASR"], "is not an AudioCodecModel"),
@@ -174,3 +175,43 @@ def test_a_mistake_is_named(manifest, tmp_path, capsys, source, output, options,
     options = [str(assets() / "asr.nemo") if option == "ASR" else option for option in options]
     assert run(tmp_path / source, tmp_path / output, *options) == 2
     assert message in capsys.readouterr().err
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    "theirs", [["unfinished/take1.wav", "cuts.2024.jsonl.gz"], ["cuts"], ["cuts/cuts.000000.jsonl.gz"]]
+)
+def test_a_folder_of_the_users_is_refused_and_untouched(manifest, tmp_path, theirs):
+    for name in theirs:
+        (path := tmp_path / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("the user's\n")
+    before = snapshot(tmp_path)
+    assert run(manifest, tmp_path / "mine") == 2
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["unfinished/take1.wav", "cuts.2024.jsonl.gz", "cuts.000000.jsonl.gz"])
+def test_a_file_that_the_user_put_in_an_interrupted_output_is_named_and_kept(manifest, tmp_path, capsys, name):
+    (tmp_path / "6.wav").write_text("not audio")
+    assert run(manifest, tmp_path / "shar", "--shard-size", "2") == 2
+    (tmp_path / "shar" / name).write_text("the user's")
+    manifest.write_text(manifest.read_text().splitlines()[1])
+    before = snapshot(tmp_path)
+    assert run(manifest, tmp_path / "shar") == 2
+    assert name in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
+
+
+def test_a_finished_output_is_left_as_it_is_by_the_same_command_and_by_another(manifest, tmp_path):
+    assert run(manifest, tmp_path / "shar", "--shard-size", "4") == 0
+    before = snapshot(tmp_path / "shar")
+    assert run(manifest, tmp_path / "shar", "--shard-size", "4") == 0
+    assert run(manifest, tmp_path / "shar", "--shard-size", "4", "--no-volume-norm") == 2
+    manifest.write_text("".join(manifest.read_text().splitlines(keepends=True)[:4]))
+    assert run(manifest, tmp_path / "shar", "--shard-size", "4") == 2
+    assert snapshot(tmp_path / "shar") == before
+    cuts, _ = read_cutset_from_config({"shar_path": str(tmp_path / "shar"), "metadata_only": True, "shard_seed": 0})
+    assert len(list(cuts)) == len(LENGTHS)  # NeMo's own listing passes over the marker.
