@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from nemo.utils import logging
 
+from nemo_ext.callbacks.evaluation.coverage import check_shards
 from nemo_ext.callbacks.evaluation.sharding import check_loader, shard
 from nemo_ext.callbacks.trainer.checkpoint import restart_validation
 from nemo_ext.callbacks.trainer.hook import Layer, LoaderCallback
@@ -30,6 +31,7 @@ class ExactEvaluation(LoaderCallback):
     def __init__(self) -> None:
         self._evaluation: _Evaluation | None = None
         self._is_announced = False
+        self._whole: list[Any] = []  # the datasets whose shards this run has checked
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The first validation may be hours away.
@@ -38,7 +40,7 @@ class ExactEvaluation(LoaderCallback):
             self.explain_idleness("this fit does not validate; see model.validation_ds and trainer.limit_val_batches")
         for loader in loaders:
             _check_model(trainer, "val")
-            check_loader(loader)
+            self._check_set(trainer, loader)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         restart_validation(checkpoint)
@@ -47,6 +49,7 @@ class ExactEvaluation(LoaderCallback):
         if trainer.training or trainer.predicting:
             return loader
         _check_model(trainer, "test" if trainer.testing else "val")
+        self._check_set(trainer, loader)
         own_part = shard(trainer, loader)
         if not self._is_announced:
             self._is_announced = True
@@ -80,16 +83,23 @@ class ExactEvaluation(LoaderCallback):
         self._replace(trainer, pl_module.test_step_outputs)
 
     def release(self, trainer: Trainer) -> None:
+        self._whole = []
         if self._evaluation is not None:
             self._evaluation.abandon()
             self._evaluation = None
 
+    def _check_set(self, trainer: Trainer, loader: Any) -> None:
+        check_loader(loader)
+        if not any(dataset is loader.dataset for dataset in self._whole):
+            check_shards(trainer, loader)
+            self._whole.append(loader.dataset)
+
     def _replace(self, trainer: Trainer, step_outputs: list[Any]) -> None:
         """The model's hook runs next, and finds one step for each set: the same on every rank."""
-        evaluation, self._evaluation = self._evaluation, None
-        assert evaluation is not None
-        evaluation.close()
-        whole_sets = evaluation.whole_set_outputs(trainer)
+        assert self._evaluation is not None
+        self._evaluation.close()
+        whole_sets = self._evaluation.whole_set_outputs(trainer)
+        self._evaluation = None  # Only now, so that `release` clears the outputs of a pass that is refused.
         step_outputs[:] = whole_sets if len(whole_sets) > 1 else whole_sets[0]
 
 
@@ -99,17 +109,22 @@ class _Evaluation:
     def __init__(self, scorer: Scorer, shards: list[Any]) -> None:
         self._scorer, self._shards = scorer, shards
         self._totals = [Totals() for _ in shards]
+        self._steps = [0 for _ in shards]
         self._undo = ExitStack()
         scorer.prepare(self._undo)
 
     def add(self, output: Any, batch: Any, step: int, set_index: int) -> None:
         if not isinstance(output, Mapping):
             raise refusal(f"the evaluation step of {type(self._scorer.model).__name__} does not return its metrics")
+        self._steps[set_index] = step + 1
         if not self._shards[set_index].is_dummy(step):
             self._scorer.add(self._totals[set_index], output, batch)
 
     def whole_set_outputs(self, trainer: Trainer) -> list[list[dict[str, Any]]]:
-        merged = map(Totals.merged, zip(*gathered(trainer, self._totals), strict=True))
+        merged = [Totals.merged(parts) for parts in zip(*gathered(trainer, self._totals), strict=True)]
+        for own_part, totals, steps in zip(self._shards, merged, self._steps, strict=True):
+            if hasattr(own_part, "check_scored"):
+                own_part.check_scored(int(totals.sums.get(UTTERANCES, 0)), steps * trainer.world_size)
         return [[self._scorer.whole_set_output(totals)] if UTTERANCES in totals else [] for totals in merged]
 
     def close(self) -> None:

@@ -41,6 +41,13 @@ class Speech:
         for path in self.manifests:
             yield from read_manifest(path, need_text=need_text, text_field=text_field, skip_marked=self.uses_lhotse)
 
+    def manifest_files(self) -> Iterator[Path]:
+        return (path for name in _strings(self.train_ds.get("manifest_filepath")) for path in expand_paths(name))
+
+    def shar_folders(self) -> list[Path]:
+        names = _strings([self.train_ds.get("shar_path"), self.train_ds.get("input_cfg")])
+        return [Path(name) for name in names if os.path.isdir(name) and any(Path(name).glob("cuts.*"))]  # noqa: PTH112
+
     def files(self) -> Iterator[Path]:
         """The files that it is read from, as far as they can be known without NeMo."""
         for name in _strings([self.train_ds.get(key) for key in _SOURCE_KEYS]):
@@ -165,10 +172,13 @@ def _with_shards_listed(train_ds: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tars_beside(manifest: str) -> str | None:
-    folder = next(expand_paths(manifest)).parent
-    folder = folder.parent if folder.name == "sharded_manifests" else folder
-    count = len(list(folder.glob("audio_*.tar")))
-    return str(folder / f"audio_{{0..{count - 1}}}.tar") if count else None
+    """Those that the manifest lists, so that one which is missing is missed."""
+    files = list(expand_paths(manifest))
+    folder = files[0].parent.parent if files[0].parent.name == "sharded_manifests" else files[0].parent
+    if not (present := len(list(folder.glob("audio_*.tar")))):
+        return None
+    listed = {entry["shard_id"] for file in files for _, entry in read_entries(file) if "shard_id" in entry}
+    return str(folder / f"audio_{{{min(listed, default=0)}..{max(listed, default=present - 1)}}}.tar")
 
 
 def _is_remote(name: str) -> bool:

@@ -54,25 +54,5 @@ def explained(failure: str, fix: str) -> Iterator[None]:
         if type(cause).__name__ == "MissingMandatoryValue":
             fix = "set that key in the recipe, or as an override"
         lines = str(cause).strip().splitlines() or [""]
-        detail = lines[-1] if "Traceback" in str(cause) else f"{type(cause).__name__}: {' '.join(lines[:3])}"
-        raise InputError(f"{failure} ({' '.join(detail.split()):.400}); {fix}.") from error
-
-
-@contextlib.contextmanager
-def skips_reported() -> Iterator[None]:
-    """NeMo's tarred readers pass over a damaged file with only a log line, which a quiet NeMo would not print."""
-
-    def report(record: logging.LogRecord) -> bool:
-        if record.getMessage().startswith("Skipp"):
-            warnings.warn(record.getMessage(), stacklevel=1)
-        return record.levelno > logging.WARNING
-
-    logger = logging.getLogger("nemo_logger")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    logger.addFilter(report)
-    try:
-        yield
-    finally:
-        logger.removeFilter(report)
-        logger.setLevel(level)
+        detail = lines[-1] if "Traceback" in str(cause) else f"{type(cause).__name__}: {' '.join(lines[:5])}"
+        raise InputError(f"{failure} ({' '.join(detail.split()):.800}); {fix}.") from error

@@ -3,7 +3,8 @@
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,17 @@ from nemo.collections.common.data.lhotse import dataloader
 from omegaconf import OmegaConf
 from torch import Tensor
 
+from nemo_ext.callbacks.loader_inspection import lazy_nodes
 from nemo_ext.errors import InputError
+from nemo_ext.formats import shards
 from nemo_ext.formats.datasets import Speech
 from nemo_ext.formats.files import check_output
 from nemo_ext.formats.manifest import Utterance, write_manifest
-from nemo_ext.plumbing.quiet_nemo import explained, skips_reported
+from nemo_ext.plumbing.progress import progress
+from nemo_ext.plumbing.quiet_nemo import explained
 from nemo_ext.tools.audio import load_audio, name_of, with_readable_audio
 
+_ANY_RATE = 16000  # for a loader that is built only to find its shards
 _FILTERS = ("min_duration", "max_duration", "max_cer", "min_context_speaker_similarity", "keep")
 _LHOTSE_READS = (
     *("input_cfg", "manifest_filepath", "tarred_audio_filepaths", "cuts_path", "shar_path"),
@@ -43,14 +48,14 @@ class Clip:
 
 
 def clips_of(speech: Speech, sample_rate: int, *, filtered: bool, sparing: Path | None = None) -> Iterator[Clip]:
-    """Mixing weights are ignored.
+    """Mixing weights are ignored. `check_whole` comes first.
 
     Args:
         filtered: whether the section's `min_duration`, `max_duration` and other filters apply.
         sparing: a file about to be written, which is refused if it proves to be one of the recordings.
     """
-    train_ds = {key: value for key, value in speech.train_ds.items() if filtered or key not in _FILTERS}
-    with explained(f"NeMo cannot read {speech.name}", "check its paths and options"), skips_reported():
+    train_ds = _options(speech, filtered)
+    with _reading(speech):
         if speech.manifests and speech.uses_lhotse:
             with tempfile.TemporaryDirectory() as folder:
                 # Our reader takes more spellings than lhotse's, and names the line of a mistake.
@@ -62,33 +67,66 @@ def clips_of(speech: Speech, sample_rate: int, *, filtered: bool, sparing: Path 
                     channel, trim = train_ds.get("channel_selector"), bool(train_ds.get("trim_silence"))
                     load = functools.partial(load_audio, utterance, sample_rate, channel, trim=trim)
                     yield Clip(name_of(utterance), load)
-        elif train_ds.get("multi_config"):
-            for part in train_ds.values():
-                if isinstance(part, dict) and part.keys() & set(_LHOTSE_READS):
-                    yield from _through_lhotse(part, sample_rate, sparing)
         elif speech.uses_lhotse:
             yield from _through_lhotse(train_ds, sample_rate, sparing)
         else:
             yield from _through_nemo(train_ds, sample_rate, speech.name)
 
 
+def check_whole(speech: Speech, *, filtered: bool, most_shards: int | None = None) -> None:
+    """Refuse a tarred set or a Shar that holds less than it lists. Past `most_shards`, a set is taken on trust."""
+    if speech.manifests:
+        return
+    train_ds = _options(speech, filtered)
+    with _reading(speech):
+        if speech.uses_lhotse:
+            for folder in speech.shar_folders():
+                shards.shar_checks(folder)  # lhotse would fail on a missing file too, but without naming it
+            for sampler in _samplers(train_ds, _ANY_RATE):
+                for check in _progress(shards.lhotse_checks(lazy_nodes(sampler.cuts))[:most_shards]):
+                    check()
+        elif train_ds.get("is_tarred"):
+            for part in shards.tarred_parts(_dataset(train_ds, _ANY_RATE, speech.name)):
+                tars = shards.tars_of(part)
+                found = {name for tar in _progress(tars[:most_shards]) for name in shards.recordings_in(tar)}
+                if tars[:most_shards] == tars:
+                    shards.check_recordings(part, found, speech.manifest_files())
+
+
 def passes_duration_filter(utterance: Utterance, train_ds: dict[str, Any]) -> bool:
     return (train_ds.get("min_duration") or 0) <= utterance.duration <= (train_ds.get("max_duration") or math.inf)
 
 
+def _options(speech: Speech, filtered: bool) -> dict[str, Any]:
+    return {key: value for key, value in speech.train_ds.items() if filtered or key not in _FILTERS}
+
+
+def _reading(speech: Speech) -> AbstractContextManager[None]:
+    return explained(f"NeMo cannot read {speech.name}", "check its paths and options")
+
+
+def _progress(each_shard: list[Any]) -> Iterable[Any]:
+    return progress(each_shard, "Checking that the shards are whole", unit="shard")
+
+
+def _samplers(train_ds: dict[str, Any], sample_rate: int) -> Iterator[Any]:
+    """One, or with `multi_config` one for each part."""
+    for part in train_ds.values() if train_ds.get("multi_config") else [train_ds]:
+        if isinstance(part, dict) and part.keys() & set(_LHOTSE_READS):
+            options = {key: part[key] for key in _LHOTSE_READS if part.get(key) is not None}
+            once = {"sample_rate": sample_rate, "force_finite": True, "batch_size": 1, "shard_seed": 0}
+            config = dataloader.make_structured_with_schema_warnings(OmegaConf.create(options | once))
+            yield dataloader.get_lhotse_sampler_from_config(config, global_rank=0, world_size=1)[0]
+
+
 def _through_lhotse(train_ds: dict[str, Any], sample_rate: int, sparing: Path | None) -> Iterator[Clip]:
-    options = {key: train_ds[key] for key in _LHOTSE_READS if train_ds.get(key) is not None}
-    once = {"sample_rate": sample_rate, "force_finite": True, "batch_size": 1, "shard_seed": 0}
-    config = dataloader.make_structured_with_schema_warnings(OmegaConf.create(options | once))
-    sampler, _ = dataloader.get_lhotse_sampler_from_config(config, global_rank=0, world_size=1)
-    for cuts in sampler:
-        for cut in cuts:
-            sources = cut.recording.sources if hasattr(cut, "recording") else []
-            files = [Path(each.source) for each in sources if each.type == "file"]
-            if sparing:
-                check_output(sparing, keeping=files)
-            name = str(files[0] if files else cut.id)
-            yield Clip(name, functools.partial(_load_cut, cut, name))
+    for cut in (cut for sampler in _samplers(train_ds, sample_rate) for cuts in sampler for cut in cuts):
+        sources = cut.recording.sources if hasattr(cut, "recording") else []
+        files = [Path(each.source) for each in sources if each.type == "file"]
+        if sparing:
+            check_output(sparing, keeping=files)
+        name = str(files[0]) if files else shards.name_of(cut)
+        yield Clip(name, functools.partial(_load_cut, cut, name))
 
 
 def _load_cut(cut: Any, name: str) -> Tensor:
@@ -103,13 +141,18 @@ class _NoTokens:
         return []
 
 
-def _through_nemo(train_ds: dict[str, Any], sample_rate: int, name: str) -> Iterator[Clip]:
+def _dataset(train_ds: dict[str, Any], sample_rate: int, name: str) -> Any:
     options = {key: train_ds[key] for key in _NEMO_READS if key in train_ds}
     once = {"sample_rate": sample_rate, "shuffle": False, "batch_size": 1, "bucketing_strategy": "fixed_order"}
     config = OmegaConf.create(options | once | {"use_start_end_token": False, "return_sample_id": True})
     dataset = get_audio_to_text_bpe_dataset_from_config(config, 0, 0, 1, tokenizer=_NoTokens())
     if dataset is None:
         raise InputError(f"{name} is tarred, so it needs both manifest_filepath and tarred_audio_filepaths.")
+    return dataset
+
+
+def _through_nemo(train_ds: dict[str, Any], sample_rate: int, name: str) -> Iterator[Clip]:
+    dataset = _dataset(train_ds, sample_rate, name)
     for part in getattr(dataset, "datasets", [dataset]):
         for audio, *_, index in part:
             file = part.get_manifest_sample(index).audio_file if hasattr(part, "get_manifest_sample") else index

@@ -1,18 +1,17 @@
 """Dataset-wide feature statistics, as a `normalize` block."""
 
 import itertools
-import sys
 from pathlib import Path
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import atomic_output, check_output
+from nemo_ext.plumbing.progress import progress
 from nemo_ext.plumbing.quiet_nemo import explained, import_nemo_quietly
 
 
 def write_statistics(given: list[str], config: Path, overrides: list[str], output: Path | None, workers: int) -> None:
     """Of every utterance in the `given` sets, or without any, of those that the recipe trains on."""
     import yaml
-    from tqdm import tqdm
 
     from nemo_ext.formats.datasets import speech_of
     from nemo_ext.formats.recipes import load_recipe, section
@@ -24,23 +23,24 @@ def write_statistics(given: list[str], config: Path, overrides: list[str], outpu
     if output:
         check_output(output, keeping=itertools.chain(inputs, speech.files()))
     # A first pass finds a bad last line before hours of work, and gives the progress bar its total.
-    total = sum(1 for _ in speech.utterances()) or None
+    total = sum(1 for _ in progress(speech.utterances(), "Checking the manifest", unit=" lines")) or None
 
     import_nemo_quietly()
     import torch
 
-    from nemo_ext.tools.clips import clips_of
+    from nemo_ext.tools.clips import check_whole, clips_of
     from nemo_ext.tools.from_recipe import preprocessor_of
     from nemo_ext.tools.moments import Moments, moments_of_each
 
     preprocessor = preprocessor_of(recipe, config, normalize=None, pad_to=0)
+    check_whole(speech, filtered=not given)
     clips = clips_of(speech, preprocessor.featurizer.sample_rate, filtered=not given, sparing=output)
     threads, count, moments = torch.get_num_threads(), 0, Moments()
     torch.set_num_threads(1)  # the workers already fill the cores
     try:
         with explained(f"cannot compute the features of {speech.name}", f"check it, and the options in {config}"):
             parts = moments_of_each(clips, preprocessor, workers=workers)
-            for part in tqdm(parts, total=total, unit="utterance", file=sys.stderr, leave=False, disable=None):
+            for part in progress(parts, "Computing features", total=total, unit=" utterances"):
                 count, moments = count + 1, moments + part
     finally:
         torch.set_num_threads(threads)

@@ -3,8 +3,10 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tarfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
@@ -17,8 +19,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from nemo_ext import ExactEvaluation, Prefetch
 from nemo_ext.errors import InputError
-from tests.support.evaluation_sets import SHARDS, UTTERANCES, read_entries, write_entries, write_sets
-from tests.support.logs import nemo_log
+from tests.support.evaluation_sets import SHARDS, UTTERANCES, write_sets
 from tests.support.ranks import free_port, launched_once, on_ranks
 from tests.support.tiny_asr import INTER_CTC, build_model, data, make_trainer
 
@@ -31,6 +32,7 @@ TARRED = {
     "is_tarred": True,
 }
 SOME_SHARDS = {**TARRED, "tarred_audio_filepaths": "{sets}/tarred/audio__OP_0..1_CL_.tar"}
+CUT = {**TARRED, "tarred_audio_filepaths": f"{{sets}}/cut/audio__OP_0..{SHARDS - 1}_CL_.tar"}
 CANARY = {**LHOTSE, "lang_field": "target_lang"}
 
 
@@ -88,7 +90,11 @@ LIMITED = {"manifest": Case(batch_size=2), "lhotse": Case(batch_size=2, loader=L
 
 @pytest.fixture(scope="module")
 def sets(tmp_path_factory):
-    return write_sets(tmp_path_factory.mktemp("sets"))
+    folder = write_sets(tmp_path_factory.mktemp("sets"))
+    shard = shutil.copytree(folder / "tarred", folder / "cut") / "audio_1.tar"
+    with tarfile.open(shard) as archive:
+        os.truncate(shard, archive.getmembers()[1].offset)
+    return folder
 
 
 def evaluate(case, sets, world_size, callbacks):
@@ -130,13 +136,11 @@ def run_all(world_size, sets):
     for name, case in LIMITED.items():
         limited = Case(**{**vars(case), "trainer": {"limit_val_batches": 2}})
         results["limited", name] = evaluate(limited, sets, world_size, [ExactEvaluation()])
-    try:
-        results["scattered"] = evaluate(Case(loader=TARRED), sets, world_size, [ExactEvaluation()])
-    except InputError as error:
-        results["scattered"] = str(error)
-    if world_size < 3:
-        with nemo_log() as messages:
-            results["some shards"] = evaluate(Case(loader=SOME_SHARDS), sets, world_size, [ExactEvaluation()]), messages
+    for name, loader in {"scattered": TARRED, "some shards": SOME_SHARDS, "cut": {**LHOTSE, **CUT}}.items():
+        try:
+            results[name] = evaluate(Case(loader=loader), sets, world_size, [ExactEvaluation()])
+        except InputError as error:
+            results[name] = str(error)
     results["stock"] = evaluate(CASES["ctc"], sets, world_size, [])
     results["fit"] = fit_with_monitors(world_size, sets)
     return results
@@ -188,17 +192,14 @@ def test_limit_val_batches_is_exact_over_the_first_utterances(results, sets, wor
 def test_scattered_tar_shards_are_exact_or_refused_when_nemo_drops_one(results, truths):
     assert_exact(results(2)[1]["scattered"], truths("ctc"))
     for rank in results(3):
-        assert f"13 utterances from a tarred set of {UTTERANCES}" in rank["scattered"]
+        assert "audio_3.tar, which is left of 4 shards on 3 ranks" in rank["scattered"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_some_of_a_tarred_sets_shards_are_scored_with_a_message(results, sets, world_size):
-    entries = [entry for index, entry in enumerate(read_entries(sets / "all.json")) if index % SHARDS < 2]
-    write_entries(sets / "two_shards.json", entries)
-    metrics, messages = results(world_size)[0]["some shards"]
-    assert_exact(metrics, truth(Case(), sets, ("two_shards",)))
-    assert any(f"scores the {len(entries)} utterances" in message for message in messages)
+def test_every_rank_refuses_a_tarred_set_that_lacks_a_shard_or_a_recording(results, world_size):
+    for rank in results(world_size):
+        assert "audio_2.tar" in rank["some shards"] and "cut/audio_1.tar gives 1 of the 4" in rank["cut"]
 
 
 IN_INFERENCE_MODE = ("ctc by tokens", "several sets", "fused", "canary", "lhotse iterable", "tarred, replicated")

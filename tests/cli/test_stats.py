@@ -200,15 +200,6 @@ def test_the_recipes_own_speech_passes_its_filters(nemo_ext, sets, tmp_path, use
     assert nemo_ext("stats", "--config", recipe_with(tmp_path, train_ds)).startswith("# 3 utterances")
 
 
-def test_a_lost_or_damaged_tar_file_is_named(nemo_ext, sets, tmp_path, monkeypatch):
-    shutil.copytree(sets / "tarred", tmp_path / "tarred")
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "tarred/audio_1.tar").write_text("not an archive")
-    for use_lhotse, status in ((False, 2), (True, 0)):  # NeMo's lhotse loader trains on the rest
-        recipe = recipe_with(tmp_path, SHARDS | {"is_tarred": True, "use_lhotse": use_lhotse})
-        assert "audio_1.tar" in nemo_ext("stats", "--config", recipe, status=status, stream="err")
-
-
 @pytest.mark.parametrize("output", ["a.wav", "a hard link.wav", "a.txt", "base.yaml"])
 def test_the_output_may_not_replace_anything_that_is_read(nemo_ext, corpus, tmp_path, monkeypatch, output):
     monkeypatch.chdir(tmp_path)

@@ -29,7 +29,7 @@ def write_sets(folder: Path) -> Path:
     write_canary_tokenizers(folder / "tokenizers", [entry["text"] for entry in entries])
     _train_canary(folder)
 
-    _write_tarred(folder / "tarred", entries)
+    write_tarred(folder / "tarred", entries)
     (folder / "shar").mkdir()
     cuts = CutSet(LazyNeMoIterator(str(folder / "all.json"))).to_eager()
     cuts.to_shar(folder / "shar", {"recording": "wav"}, shard_size=5)
@@ -55,7 +55,7 @@ def _train_canary(folder):
     torch.save(model.state_dict(), folder / "canary.pt")
 
 
-def _write_tarred(folder, entries):
+def write_tarred(folder, entries):
     folder.mkdir()
     members = []
     for shard in range(SHARDS):

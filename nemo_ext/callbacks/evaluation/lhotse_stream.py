@@ -4,6 +4,7 @@ NeMo sets lhotse up for training: tarred sets repeat for ever, each rank and wor
 and the last batches are evened out with repeats.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,36 @@ from lhotse import CutSet
 from lhotse.dataset import DynamicBucketingSampler, DynamicCutSampler
 from lhotse.lazy import LazyInfiniteApproximateMultiplexer, LazyRepeater
 
+from nemo_ext.callbacks.evaluation.coverage import check_loadable
 from nemo_ext.callbacks.loader_inspection import LAZY_INPUTS, is_lazy, lazy_nodes
+from nemo_ext.data.evaluation_loaders import RoundRobinShard
+
+
+class LhotseShard(RoundRobinShard):
+    """One rank's part of one pass over a lhotse sampler."""
+
+    _batches: Any = None
+
+    def __init__(self, loader: Any, dataset: Any, sampler: Any, sort: bool, *, rank: int, world_size: int) -> None:
+        self._batches = _CountedPass(sampler, sort)
+        super().__init__(loader, dataset, self._batches, first_cut, rank=rank, world_size=world_size)
+
+    def check_scored(self, utterances: int, batches: int) -> None:
+        """NeMo's datasets leave out a cut whose audio does not load. `utterances` came of the first `batches`."""
+        if utterances < sum(self._batches.sizes[:batches]):
+            check_loadable(itertools.islice(self._batches(), batches))
+
+
+class _CountedPass:
+    def __init__(self, sampler: Any, sort: bool) -> None:
+        self._sampler, self._sort = sampler, sort
+        self.sizes: list[int] = []  # of the latest pass's batches
+
+    def __call__(self) -> Iterator[CutSet]:
+        sizes = self.sizes = []
+        for cuts in one_pass(self._sampler, self._sort):
+            sizes.append(len(cuts))
+            yield cuts
 
 
 def why_not_one_pass(sampler: Any) -> str | None:

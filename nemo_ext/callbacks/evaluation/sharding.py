@@ -1,6 +1,5 @@
 """Choosing how an evaluation loader is divided among the ranks."""
 
-import functools
 import itertools
 import zlib
 from typing import Any
@@ -11,7 +10,7 @@ from nemo.collections.common.data.dataset import CodeSwitchedDataset, ConcatData
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from nemo_ext.callbacks import loader_inspection as inspection
-from nemo_ext.callbacks.evaluation import lhotse_stream, tarred
+from nemo_ext.callbacks.evaluation import lhotse_stream
 from nemo_ext.callbacks.trainer.ranks import gathered
 from nemo_ext.callbacks.trainer.sources import batch_limit
 from nemo_ext.data.evaluation_loaders import IndexedShard, PaddedShard, RoundRobinShard
@@ -36,15 +35,13 @@ def check_loader(loader: Any) -> None:
 
 
 def shard(trainer: Trainer, loader: DataLoader) -> Shard:
-    """This rank's part of `loader`. Every rank must call this."""
-    check_loader(loader)
+    """This rank's part of `loader`. Every rank must call this, after `check_loader`."""
     place = {"rank": trainer.global_rank, "world_size": trainer.world_size}
     limit = batch_limit(trainer)
     sort = isinstance(limit, float) and limit == 1  # The first batches of a sorted set would be no fair sample.
     if parts := inspection.lhotse_parts(loader):
         dataset, sampler = parts
-        batches = functools.partial(lhotse_stream.one_pass, sampler, sort)
-        return RoundRobinShard(loader, dataset, batches, lhotse_stream.first_cut, **place)
+        return lhotse_stream.LhotseShard(loader, dataset, sampler, sort, **place)
     if isinstance(loader.dataset, IterableDataset):
         return _padded_stream(trainer, rebuilt(loader, batch_size=loader.batch_size), limit)
 
@@ -63,14 +60,8 @@ def shard(trainer: Trainer, loader: DataLoader) -> Shard:
 def _padded_stream(trainer: Trainer, loader: DataLoader, limit: int | float) -> PaddedShard:
     """A stream shards itself, and only reading it shows how many batches a rank gets."""
     limited = isinstance(limit, int)
-    is_tarred = bool(tarred.parts_of(loader.dataset))
-    steps = utterances = 0
     with isolate_rng():
-        for batch in itertools.islice(loader, int(limit) if limited else None):
-            steps += 1
-            utterances += len(batch[0]) if is_tarred else 0
-    if is_tarred and not limited:
-        tarred.check_coverage(trainer, loader.dataset, utterances)
+        steps = sum(1 for _ in itertools.islice(loader, int(limit) if limited else None))
     return _padded(trainer, loader, steps, limited)
 
 

@@ -13,7 +13,7 @@ from nemo_ext.formats.manifest import sample_of
 from nemo_ext.formats.recipes import load_recipe
 from nemo_ext.plumbing.quiet_nemo import explained, import_nemo_quietly
 from nemo_ext.tools.plots import check_picture_path
-from nemo_ext.tools.profile.emtts import is_emtts_recipe, profile_emtts
+from nemo_ext.tools.profile.emtts import MOST_SHARDS, is_emtts_recipe, profile_emtts
 
 _MOST_UTTERANCES = 100_000
 
@@ -46,6 +46,7 @@ def profile_recipe(
     import_nemo_quietly()
     from nemo_ext.measuring.report import hardware
     from nemo_ext.measuring.timing import keep_allocator_warm
+    from nemo_ext.tools.clips import check_whole
     from nemo_ext.tools.profile import summary
     from nemo_ext.tools.profile.advice import advice
     from nemo_ext.tools.profile.inference import profile_inference
@@ -53,6 +54,7 @@ def profile_recipe(
     from nemo_ext.tools.profile.results import STOCK
     from nemo_ext.tools.profile.training import profile_training
 
+    check_whole(speech, filtered=True, most_shards=MOST_SHARDS)
     keep_allocator_warm()
     with tempfile.TemporaryDirectory() as folder, explained(f"cannot profile {config}", "check its options"):
         job = prepare_job(recipe, config, speech, utterances, steps, Path(folder))

@@ -6,9 +6,11 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from nemo_ext.errors import InputError
+from nemo_ext.formats.datasets import Speech
 from nemo_ext.formats.recipes import section
 from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 
+MOST_SHARDS = 8  # that are checked, of a set from which a profile reads a few batches
 _TRAINER_KEYS = ("accelerator", "precision", "gradient_clip_val", "benchmark", "deterministic")
 
 
@@ -23,9 +25,14 @@ def profile_emtts(recipe: DictConfig, origin: Path, *, steps: int, rounds: int, 
     trainer = {key: OmegaConf.select(recipe, f"trainer.{key}") for key in _TRAINER_KEYS}
     import_nemo_quietly()
     from nemo_ext.measuring.report import hardware
+    from nemo_ext.tools.clips import check_whole
     from nemo_ext.tools.profile.emtts_runs import measure
     from nemo_ext.tools.profile.emtts_summary import describe, draw
 
+    for name in ("train_ds", "validation_ds"):
+        if (data := config.get(name) or {}).get("use_lhotse") and isinstance(data.get("dataset"), dict):
+            speech = Speech(data["dataset"] | {"use_lhotse": True}, [], f"model.{name} of {origin}")
+            check_whole(speech, filtered=True, most_shards=MOST_SHARDS)
     given = {key: value for key, value in trainer.items() if value is not None}
     profile = measure(OmegaConf.create(config), given, origin, steps=steps, rounds=rounds)
     print(f"EasyMagpieTTS, {profile.weights / 1e6:.1f} M weights, {rounds} rounds of {profile.steps} steps")

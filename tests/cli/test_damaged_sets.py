@@ -1,0 +1,114 @@
+"""No command and no evaluation takes part of a tarred set or a Shar for the whole."""
+
+import re
+import tarfile
+
+import pytest
+import yaml
+from lhotse import CutSet
+from nemo.collections.common.data.lhotse.nemo_adapters import LazyNeMoIterator
+
+from nemo_ext import ExactEvaluation
+from nemo_ext.errors import InputError
+from nemo_ext.formats.manifest import read_manifest
+from tests.support.damaged_sets import KINDS, damaged
+from tests.support.evaluation_sets import SHARDS, read_entries, write_entries, write_tarred
+from tests.support.parity import ASR
+from tests.support.tiny_asr import build_model, data, make_trainer
+
+TARRED = {"manifest_filepath": "tarred/members.json", "tarred_audio_filepaths": "tarred/audio_{0..3}.tar"}
+# The section, the path for a command line, and the files to damage.
+FORMS = {
+    "tarred": (TARRED | {"is_tarred": True}, "tarred/members.json", "tarred/audio_{}.tar"),
+    "tarred, lhotse": (TARRED | {"use_lhotse": True}, "tarred/members.json", "tarred/audio_{}.tar"),
+    "Shar audio": ({"shar_path": "shar", "use_lhotse": True}, "shar", "shar/recording.00000{}.tar"),
+    "Shar cuts": ({"shar_path": "shar", "use_lhotse": True}, "shar", "shar/cuts.00000{}.jsonl.gz"),
+}
+
+
+@pytest.fixture
+def sets(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_tarred(tmp_path / "tarred", read_entries(corpus))
+    (tmp_path / "shar").mkdir()
+    CutSet(LazyNeMoIterator(str(corpus))).to_eager().to_shar("shar", {"recording": "wav"}, shard_size=24 // SHARDS)
+    return tmp_path
+
+
+def recipe(sets, section):
+    (sets / "c.yaml").write_text(yaml.safe_dump({"model": {"preprocessor": dict(ASR), "train_ds": section}}))
+    return "c.yaml"
+
+
+def validate(section, **options):
+    trainer = make_trainer(1, [ExactEvaluation()], use_distributed_sampler=False, **options)
+    return trainer.validate(build_model("ctc", trainer, validation_ds=data("unused", 4) | section), verbose=False)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_damaged_shard_is_named_and_nothing_gives_a_result(nemo_ext, sets, form, kind):
+    section, path, pattern = FORMS[form]
+    config = recipe(sets, section)
+    for seed in range(SHARDS):
+        shard = sets / pattern.format(seed % SHARDS)
+        name = shard.name.removesuffix(".jsonl.gz").removesuffix(".tar")
+        with damaged(shard, kind, seed):
+            for command in (["stats", "--config", config], ["stats", path, "--config", config], ["profile", config]):
+                assert name in nemo_ext(*command, status=2), (command, seed)
+            if kind == "missing" and path == "shar":  # lhotse refuses it as the model is built
+                expected = pytest.raises(AssertionError, match="shards available")
+            else:
+                expected = pytest.raises(InputError, match=re.escape(name))
+            with expected:
+                validate(section)
+
+
+@pytest.mark.parametrize("use_lhotse", [False, True])
+def test_a_shard_that_the_recipe_leaves_out_is_a_shortfall(nemo_ext, sets, use_lhotse):
+    section = TARRED | {"tarred_audio_filepaths": "tarred/audio_{0..2}.tar", "is_tarred": True}
+    error = nemo_ext("stats", "--config", recipe(sets, section | {"use_lhotse": use_lhotse}), status=2)
+    assert ("IDs: [0, 1, 2, 3]" if use_lhotse else "6 of the 24 recordings") in error
+
+
+def test_a_shar_that_lacks_every_file_of_a_shard_is_refused(nemo_ext, sets):
+    for file in sets.glob("shar/*.000001.*"):
+        file.unlink()
+    section = FORMS["Shar audio"][0]
+    assert "cuts.000001" in nemo_ext("stats", "--config", recipe(sets, section), status=2)
+    with pytest.raises(InputError, match=r"cuts\.000001"):
+        validate(section)
+
+
+@pytest.mark.parametrize("use_lhotse", [False, True])
+def test_rows_that_a_filter_drops_are_no_shortfall(nemo_ext, sets, use_lhotse):
+    rows = read_entries(sets / "tarred/members.json")
+    write_entries(sets / "tarred/members.json", [*rows, rows[0] | {"audio_filepath": "absent.wav", "duration": 99}])
+    limit = sorted(row["duration"] for row in rows)[-3] + 1e-4
+    section = TARRED | {"is_tarred": True, "use_lhotse": use_lhotse, "max_duration": limit}
+    assert nemo_ext("stats", "--config", recipe(sets, section)).startswith("# 22 utterances")
+    assert validate(section)[0]["val_loss"] > 0
+
+
+def test_a_fit_is_refused_before_its_first_step(sets, corpus):
+    trainer = make_trainer(1, [ExactEvaluation()], check_val_every_n_epoch=5, max_epochs=5)
+    sections = {"train_ds": data(corpus, 2), "validation_ds": data(corpus, 4) | FORMS["tarred"][0]}
+    with damaged(sets / "tarred/audio_2.tar", "cut where a member ends", 0), pytest.raises(InputError, match="audio_2"):
+        trainer.fit(build_model("ctc", trainer, **sections))
+    assert trainer.global_step == 0
+
+
+@pytest.mark.parametrize("limit", [1.0, 2])
+def test_a_recording_that_lhotse_cannot_decode_is_named(nemo_ext, sets, corpus, limit):
+    (sets / "flac").mkdir()
+    cuts = CutSet(LazyNeMoIterator(str(corpus))).to_eager()
+    cuts.to_shar("flac", {"recording": "flac"}, shard_size=24)
+    with tarfile.open(shard := sets / "flac/recording.000000.tar") as archive:
+        member = archive.getmembers()[2]
+    with shard.open("r+b") as file:
+        file.seek(member.offset_data + member.size // 2)
+        file.write(bytes(member.size // 2))
+    section, name = {"shar_path": "flac", "use_lhotse": True}, list(read_manifest(corpus))[1].audio.stem
+    assert f"{name} of flac/cuts.000000" in nemo_ext("stats", "--config", recipe(sets, section), status=2)
+    with pytest.raises(InputError, match=f"{name} of flac/cuts.000000"):
+        validate(section, limit_val_batches=limit)
