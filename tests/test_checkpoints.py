@@ -1,7 +1,9 @@
 import gzip
 import io
+import os
 import tarfile
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -98,7 +100,7 @@ def test_other_values_nested_modules_and_old_spellings_survive(tmp_path):
         ("spec_augment", {"legacy_mode": True, "rng": 42}, "spec_augment.rng"),
         ("preprocessor", {"window": None}, "preprocessor.window"),
         ("preprocessor", {"pad_to": "max"}, "preprocessor.pad_to"),
-        ("preprocessor", {"nb_augmentation_prob": 0.5}, "preprocessor.nb_augmentation_prob"),
+        ("preprocessor", {"nb_augmentation_prob": 0.5, "rng": 1}, "preprocessor.rng"),
         ("preprocessor", {"_target_": "nemo.collections.ext.FusedNormalizer"}, "FusedNormalizer"),
     ],
 )
@@ -115,6 +117,16 @@ def end_of_members(path):
         return tar.offset
 
 
+def header(name, size, kind=tarfile.REGTYPE, **pax_headers):
+    member = tarfile.TarInfo(name)
+    member.size, member.type, member.pax_headers = size, kind, pax_headers
+    return member.tobuf()
+
+
+def sparse_header(size):
+    return header("holes", 0, **{"GNU.sparse.map": f"{size},0", "GNU.sparse.size": str(size)})
+
+
 DAMAGE = {
     "empty": lambda path: b"",
     "text": lambda path: b"not an archive\n" * 100,
@@ -124,6 +136,12 @@ DAMAGE = {
     "bad header": lambda path: path.read_bytes().replace(b"model_weights", b"model_weighty"),
     "cut gzip": lambda path: gzip.compress(path.read_bytes())[:-4],
     "bad gzip checksum": lambda path: gzip.compress(path.read_bytes())[:-8] + bytes(8),
+    "a sparse member of 1 TiB": lambda path: sparse_header(1 << 40) + path.read_bytes(),
+    "a gzip bomb": lambda path: gzip.compress(header("zeros", 300 << 20)),
+    "a vast index": lambda path: gzip.compress(header("empty", 0) * 20_000) * 200,
+    "a vast name": lambda path: (
+        gzip.compress(header("x", 1 << 30, tarfile.XHDTYPE)) + gzip.compress(bytes(1 << 20)) * 1024
+    ),
     "no config": lambda path: archive(path, None).read_bytes(),
     "no weights": lambda path: archive(path, {"a": 1}, None).read_bytes(),
     "a list for a config": lambda path: archive(path, [1]).read_bytes(),
@@ -136,8 +154,23 @@ def test_a_damaged_or_foreign_file_is_named_and_the_old_output_kept(tmp_path, ca
     source.write_bytes(DAMAGE[damage](source))
     output.write_text("precious")
     assert main(["convert", str(source), str(output), "--to", "fast"]) == 2
-    assert str(source) in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert str(source) in error and ("unpacks to more" in error) == damage.startswith(("a sparse", "a gzip", "a vast"))
     assert output.read_text() == "precious" and len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_changes_are_listed_and_a_pipe_gets_the_archive(tmp_path, capsys):
+    source = archive(tmp_path / "in.nemo", {"masks": {"_target_": FAST["spec_augment"], "inplace": True}})
+    os.mkfifo(tmp_path / "pipe")
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit((tmp_path / "pipe").read_bytes)
+        assert main(["convert", str(source), str(tmp_path / "pipe"), "--to", "stock"]) == 0
+    assert main(["convert", str(source), str(source), "--to", "stock"]) == 0
+    assert received.result() == source.read_bytes()
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        f"  masks._target_: {FAST['spec_augment']} -> nemo.collections.asr.modules.SpectrogramAugmentation",
+        "  masks.inplace: dropped",
+    ]
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

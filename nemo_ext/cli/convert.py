@@ -5,6 +5,7 @@ nemo_ext is not installed.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 from nemo_ext.errors import InputError
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--drop-augmentation goes with --to stock.")
     options = {"modules": args.modules} if args.to == "fast" else {"drop_augmentation": args.drop_augmentation}
     show_only_our_warnings()
-    changed = convert(args.source, args.destination, args.to, **options)
-    print(
-        f"Wrote {args.destination}" + ("." if changed else f"; nothing in its config needed to change for {args.to}.")
-    )
+    is_streamed = args.destination.exists() and not args.destination.is_file()  # perhaps to standard output
+    changes = convert(args.source, args.destination, args.to, **options)
+    outcome = ", with these changes:" if changes else f"; nothing in its config needed to change for {args.to}."
+    print(f"Wrote {args.destination}{outcome}", *changes, sep="\n  ", file=sys.stderr if is_streamed else sys.stdout)

@@ -68,34 +68,42 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     for variable in (choices.VARIABLE, from_environment.VARIABLE):
         os.environ.pop(variable, None)  # or a run that is meant to be stock's would not be
+    received: list[int] = []
     try:
-        with _unwinding_on_signals(), warnings.catch_warnings():
+        with _unwinding_on_signals(received), warnings.catch_warnings():
             show_only_our_warnings()
             status = args.run(args) or 0
             sys.stdout.flush()  # or a full disk would show only as Python exits
-        return status
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
+        return 128 + received[0] if received else status
+    except BaseException as error:
         _drop_unwritten_output()
-        return 128 + signal.SIGPIPE
-    except (InputError, OSError, MemoryError) as error:
-        _drop_unwritten_output()
-        print(f"nemo-ext: error: {_describe(error)}", file=sys.stderr)
+        if received:  # whatever a library made of the interruption
+            return 128 + received[0]
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        if (message := _describe(error)) is None:
+            raise
+        print(f"nemo-ext: error: {message}", file=sys.stderr)
         return 2
 
 
 @contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
+def _unwinding_on_signals(received: list[int]) -> Iterator[None]:
     """A scheduler's SIGTERM, or a closed terminal, would otherwise end the process with its temporary files left."""
-    caught = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
-    for each in caught:
-        signal.signal(each, lambda number, _: sys.exit(128 + number))
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        sys.exit(128 + number)
+
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)}
+    defaults = {each: old for each, old in handlers.items() if old in (signal.SIG_DFL, signal.default_int_handler)}
     try:
+        for each in defaults:
+            signal.signal(each, unwind)
         yield
     finally:
-        for each in caught:
-            signal.signal(each, signal.SIG_DFL)
+        for each, old in defaults.items():
+            signal.signal(each, old)
 
 
 def _drop_unwritten_output() -> None:
@@ -105,12 +113,20 @@ def _drop_unwritten_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _describe(error: Exception) -> str:
-    if isinstance(error, MemoryError):
-        return "out of memory; use a smaller input, or free some."
-    if not isinstance(error, OSError) or not error.strerror:
-        return str(error)
-    if error.errno in NO_ROOM:
-        place = error.filename or "the output or a temporary file"
-        return f"cannot write {place}: {error.strerror}; free some space, or point TMPDIR elsewhere."
-    return f"{error.filename}: {error.strerror}; check that path." if error.filename else f"{error.strerror}."
+def _describe(error: BaseException) -> str | None:
+    """None for a fault of ours. A fault of the machine's comes first, even if a user's file was blamed for it."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, MemoryError):
+            return "out of memory; use a smaller input, or free some."
+        if isinstance(cause, RuntimeError) and "cannot cache function" in str(cause):
+            return (
+                "librosa has no folder to cache its compiled code in; point NUMBA_CACHE_DIR at one that you may write."
+            )
+        if isinstance(cause, OSError) and cause.errno in NO_ROOM and not str(error).startswith("cannot write"):
+            place = cause.filename or "the output or a temporary file"
+            return f"cannot write {place}: {cause.strerror}; free some space, or point TMPDIR elsewhere."
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}; check that path." if error.filename else f"{error.strerror}."
+    return str(error) if isinstance(error, InputError | OSError) else None

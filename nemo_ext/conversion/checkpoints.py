@@ -4,43 +4,67 @@ import copy
 import gzip
 import io
 import tarfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+from tqdm.utils import CallbackIOWrapper
 
 from nemo_ext.conversion.config import to_fast, to_stock
 from nemo_ext.errors import InputError
 from nemo_ext.formats import archives
 from nemo_ext.formats.config_files import to_yaml
-from nemo_ext.formats.files import atomic_output
+from nemo_ext.formats.files import atomic_output, check_output
+from nemo_ext.plumbing.progress import progress
 
 _WEIGHTS = "model_weights"
+_CHUNK = 128 << 10
 
 
-def convert(source: str | Path, destination: str | Path, to: str, **options: Any) -> bool:
-    """Write `source` with its config rewritten for `fast` or `stock`, compressed as it was. True if that changed it."""
+def convert(source: str | Path, destination: str | Path, to: str, **options: Any) -> list[str]:
+    """Write `source` with its config rewritten for `fast` or `stock`, compressed as it was, and list the changes."""
     if to not in ("fast", "stock"):
         raise InputError(f"cannot convert to {to!r}; use 'fast' or 'stock'.")
-    changed = has_config = has_weights = False
-    with atomic_output(destination) as partial, ExitStack() as files:
-        archive, stream = files.enter_context(archives.open_archive(source))
-        sink: Any = files.enter_context(partial.open("wb"))
-        if isinstance(stream, gzip.GzipFile):
-            sink = files.enter_context(gzip.GzipFile("", "wb", compresslevel=1, fileobj=sink))
-        result = files.enter_context(tarfile.open(fileobj=sink, mode="w|"))
+    check_output(destination)
+    with archives.open_archive(source) as archive:
+        config = archives.config_of(archive, source)
+        if not any(part.startswith(_WEIGHTS) for member in archive for part in PurePosixPath(member.name).parts):
+            raise archives.foreign(source, _WEIGHTS)
+        converted = (to_fast if to == "fast" else to_stock)(config, **options)
+        with atomic_output(destination) as partial:
+            _copy(archive, partial, to_yaml(converted).encode())
+    return list(_changes(config, converted))
+
+
+def _copy(archive: tarfile.TarFile, path: Path, config: bytes) -> None:
+    total = sum(member.size for member in archive if not archives.is_config(member))
+    with ExitStack() as stack:
+        sink: Any = stack.enter_context(path.open("wb"))
+        if isinstance(archive.fileobj, gzip.GzipFile):
+            sink = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=1, fileobj=sink))
+        # As a stream, since a pipe cannot tell its position.
+        result = stack.enter_context(tarfile.open(fileobj=sink, mode="w|", bufsize=_CHUNK, copybufsize=_CHUNK))  # type: ignore[call-overload]
+        bar = stack.enter_context(progress(None, "Copying the weights", total=total, unit="B", unit_scale=True))
         for member in archive:
-            has_weights |= any(part.startswith(_WEIGHTS) for part in PurePosixPath(member.name).parts)
-            header, content = copy.copy(member), archive.extractfile(member) if member.isfile() else None
+            header, content = copy.copy(member), None
             if member.issparse():
                 header.type, header.pax_headers = tarfile.REGTYPE, {}
             if archives.is_config(member):
-                config = archives.parse_config(archive, member, source)
-                converted = (to_fast if to == "fast" else to_stock)(config, **options)
-                text = to_yaml(converted).encode()
-                has_config, changed = True, changed or converted != config
-                header.size, header.pax_headers, content = len(text), {}, io.BytesIO(text)
+                header.size, header.pax_headers, content = len(config), {}, io.BytesIO(config)
+            elif member.isfile():
+                content = CallbackIOWrapper(bar.update, archive.extractfile(member))
             result.addfile(header, content)
-        archives.check_ending(archive, stream)
-        if not (has_config and has_weights):
-            raise archives.foreign(source, _WEIGHTS if has_config else archives.CONFIG)
-    return changed
+
+
+def _changes(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            if key in new:
+                yield from _changes(old.get(key, "unset"), new[key], (*path, str(key)))
+            else:
+                yield f"{'.'.join((*path, str(key)))}: dropped"
+    elif repr(old) != repr(new):  # `==` would take 80.0 for 80
+        yield f"{'.'.join(path)}: {old} -> {new}"

@@ -1,15 +1,17 @@
 """Translating a model config between stock NeMo's classes and ours, without importing either."""
 
 import copy
+import reprlib
 import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from nemo_ext.conversion import emtts
+from nemo_ext.conversion import emtts, spelling
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import ALL, PREFIX, REPLACEMENTS, replacement_for, replacements_named
 
-_TRAINING_OPTIONS = ("nb_augmentation_prob", "rng")  # of the preprocessor
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlist = 2  # of fixed statistics
 
 
 def to_fast(config: dict[str, Any], *, modules: Collection[str] | None = None) -> dict[str, Any]:
@@ -52,17 +54,21 @@ def to_stock(config: dict[str, Any], *, strict: bool = True, drop_augmentation: 
     emtts.to_stock(config)
     refused: list[str] = []
     droppable: list[str] = []
+    bins = spelling.bins_of(_options(config.get("preprocessor")))
     for path, node, key in _modules(config):
-        replacement = replacement_for(node[key])
-        if replacement is not None and node[key] == replacement.target:
-            options = node if key == "_target_" else node.get("params", {})
-            for name in replacement.respell_for_stock(options):
-                is_for_training = replacement.trains_only or name in _TRAINING_OPTIONS
-                (droppable if is_for_training else refused).append(f"{path}{name}={options.pop(name)!r}")
+        # A NeMo without an allow-list also takes our classes by their Python names.
+        target = PREFIX + node[key].rpartition(".")[2] if node[key].startswith("nemo_ext.") else node[key]
+        replacement, is_ours = replacement_for(target), target.startswith(PREFIX)
+        if replacement is not None:
+            # Under the switch a section that names stock's class may hold values that only we accept, too.
+            options = _options(node)
+            for name in spelling.respell(replacement.feature, options, bins=bins, is_ours=is_ours):
+                is_for_training = spelling.only_training_uses(replacement.feature, name)
+                (droppable if is_for_training else refused).append(f"{path}{name}={_BRIEF.repr(options.pop(name))}")
             for name in replacement.speed_options:
                 options.pop(name, None)
-            node[key] = replacement.stock_targets[0]
-        elif node[key].startswith(PREFIX):
+            node[key] = replacement.stock_targets[0] if is_ours else target
+        elif is_ours:
             refused.append(f"{path}{key}={node[key]}")
     if strict and refused:
         raise InputError(
@@ -76,6 +82,13 @@ def to_stock(config: dict[str, Any], *, strict: bool = True, drop_augmentation: 
             )
         warnings.warn(f"Dropped {', '.join(droppable)}.", stacklevel=2)
     return config
+
+
+def _options(node: Any) -> dict[str, Any]:
+    """Old checkpoints keep them under `params`."""
+    if not isinstance(node, dict):
+        return {}
+    return node["params"] if isinstance(node.get("params"), dict) else node
 
 
 def _modules(node: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:

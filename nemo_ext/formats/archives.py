@@ -4,61 +4,61 @@ import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 from nemo_ext.errors import InputError
+from nemo_ext.formats.budget import off_the_clock, within_budget
 from nemo_ext.formats.config_files import MAX_BYTES, parse_yaml
 from nemo_ext.formats.files import from_home, open_binary
 
 CONFIG = "model_config.yaml"
 
 _CHUNK = 1 << 20
+_MAX_GROWTH = 10  # gzip takes about a tenth off trained weights
+_ALWAYS_ALLOWED_BYTES = 256 << 20
 
 
 def is_archive(path: str | Path) -> bool:
     """NeMo restores an archive whatever its name."""
-    if Path(path).suffix == ".nemo":
-        return True
-    if not from_home(path).is_file():  # a pipe can be read only once
-        return False
+    if Path(path).suffix == ".nemo" or not from_home(path).is_file():  # a pipe can be read only once
+        return Path(path).suffix == ".nemo"
     with open_binary(path) as stream:
         return bool(stream.read(tarfile.BLOCKSIZE)[257:262] == b"ustar")
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
-    with open_archive(path) as (archive, _):
-        # NeMo unpacks every member, so a config that was appended replaces the first.
-        if configs := [member for member in archive if is_config(member)]:
-            return parse_config(archive, configs[-1], path)
-    raise foreign(path, CONFIG)
+    with open_archive(path) as archive:
+        return config_of(archive, path)
 
 
 @contextmanager
-def open_archive(path: str | Path) -> Iterator[tuple[tarfile.TarFile, IO[bytes]]]:
+def open_archive(path: str | Path) -> Iterator[tarfile.TarFile]:
+    """An archive that is whole, and within its budget."""
+    refusal = (
+        f"{path} unpacks to more than {_MAX_GROWTH} times its size, or has a vast index, which no real model does; "
+        "check that it is the right file."
+    )
     try:
-        with open_binary(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
-            yield archive, stream
+        with open_binary(path) as stream:
+            most = max(_MAX_GROWTH * from_home(path).stat().st_size, _ALWAYS_ALLOWED_BYTES)
+            with within_budget(refusal):
+                archive = tarfile.TarFile(fileobj=stream)
+                if not _unpacks_within(archive, stream, most):
+                    raise InputError(refusal)
+            yield archive
     except tarfile.TarError as error:
         raise InputError(f"{path} is not a whole .nemo archive ({error}); check the path, or copy it again.") from None
-
-
-def check_ending(archive: tarfile.TarFile, stream: IO[bytes]) -> None:
-    """tarfile takes a cut or damaged header for the end. A real end is zeros, and reading them checks gzip's CRC."""
-    while chunk := stream.read(_CHUNK):
-        if chunk.strip(b"\0"):
-            raise tarfile.ReadError("a damaged header")
-    if stream.tell() < archive.offset + 2 * tarfile.BLOCKSIZE:
-        raise tarfile.ReadError("it is cut short")
 
 
 def is_config(member: tarfile.TarInfo) -> bool:
     return member.isfile() and PurePosixPath(member.name).parts == (CONFIG,)
 
 
-def parse_config(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str | Path) -> dict[str, Any]:
-    content = archive.extractfile(member)
-    assert content is not None
-    config = parse_yaml(content.read(MAX_BYTES + 1), f"{path}: {CONFIG}")
+def config_of(archive: tarfile.TarFile, path: str | Path) -> dict[str, Any]:
+    # NeMo unpacks every member, so a config that was appended replaces the first.
+    last = next(filter(is_config, reversed(archive.getmembers())), None)
+    content = archive.extractfile(last) if last else None
+    config = parse_yaml(content.read(MAX_BYTES + 1), f"{path}: {CONFIG}") if content else None
     if not isinstance(config, dict):
         raise foreign(path, "model config")
     return config
@@ -66,3 +66,20 @@ def parse_config(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str | 
 
 def foreign(path: str | Path, missing: str) -> InputError:
     return InputError(f"{path} holds no {missing}, so it is not a .nemo model; give a file that save_to wrote.")
+
+
+def _unpacks_within(archive: tarfile.TarFile, stream: Any, most: int) -> bool:
+    """Also checks the end, for tarfile takes a cut or damaged header for it. Reading the zeros checks gzip's CRC."""
+    unpacked = 0
+    for member in archive:
+        if (unpacked := unpacked + abs(member.size)) > most:
+            return False
+        if member.size > _CHUNK:
+            with off_the_clock():  # passing over weights takes gzip as long as they are
+                stream.seek(archive.offset - 1)
+    while chunk := stream.read(_CHUNK):
+        if chunk.strip(b"\0"):
+            raise tarfile.ReadError("a damaged header")
+    if stream.tell() < archive.offset + 2 * tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it is cut short")
+    return True

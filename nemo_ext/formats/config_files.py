@@ -41,13 +41,13 @@ def read_yaml(path: str | Path) -> Any:
         return parse_yaml(stream.read(MAX_BYTES + 1), str(path))
 
 
-def parse_yaml(raw: bytes, origin: str, *, most_values: int = MAX_VALUES) -> Any:
+def parse_yaml(raw: bytes, origin: str) -> Any:
     if len(raw) > MAX_BYTES:
         raise _too_large(origin, f"is larger than {MAX_BYTES >> 20} MiB")
     try:
-        _check_size(raw, origin, most_values)
+        _check_size(raw, origin)
         content = yaml.load(raw, _Loader)
-        return {} if content is None else _unshared(content)
+        return {} if content is None else content
     except InputError:
         raise
     except yaml.reader.ReaderError as error:
@@ -67,7 +67,18 @@ def to_yaml(content: Any) -> str:
     return yaml.dump(content, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
-def _check_size(raw: bytes, origin: str, most_values: int) -> None:
+def count_values(content: Any) -> int:
+    children = content.values() if isinstance(content, dict) else content if isinstance(content, list) else ()
+    return 1 + sum(map(count_values, children))
+
+
+def check_values(count: int, most: int, origin: str | Path) -> int:
+    if count > most:
+        raise _too_large(str(origin), f"holds more than {most:,} values")
+    return count
+
+
+def _check_size(raw: bytes, origin: str) -> None:
     """Count what the document holds once its aliases are written out, without writing them out."""
     total = (0, 0, 0)  # values, characters and interpolations
     anchors: dict[str | None, tuple[int, ...]] = {}
@@ -91,17 +102,10 @@ def _check_size(raw: bytes, origin: str, most_values: int) -> None:
             anchor, before = unclosed.pop()
             anchors[anchor] = tuple(now - then for now, then in zip(total, before, strict=True))
         values, characters, interpolations = total = (total[0] + size[0], total[1] + size[1], total[2] + size[2])
-        if values > most_values or characters > MAX_BYTES:
-            raise _too_large(origin, f"holds more than {most_values:,} values or {MAX_BYTES >> 20} MiB, with aliases")
+        if values > MAX_VALUES or characters > MAX_BYTES:
+            raise _too_large(origin, f"holds more than {MAX_VALUES:,} values or {MAX_BYTES >> 20} MiB, with aliases")
         if interpolations > MAX_INTERPOLATIONS:
             raise _too_large(origin, f"holds more than {MAX_INTERPOLATIONS:,} interpolations")
-
-
-def _unshared(value: Any) -> Any:
-    """Each alias becomes a copy, so that changing one section leaves the others."""
-    if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
 
 
 def _too_large(origin: str, excess: str) -> InputError:

@@ -40,7 +40,7 @@ def open_binary(path: str | Path) -> Iterator[Any]:
     try:
         with raw:
             yield gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeDecodeError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}); copy it again.") from None
 
 

@@ -12,14 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from braceexpand import braceexpand
-
 from nemo_ext.errors import InputError
+from nemo_ext.formats.budget import within_budget
 from nemo_ext.formats.files import atomic_output, from_home
 from nemo_ext.formats.json_lines import MAX_ENTRY_CHARACTERS, read_entries
+from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 
 # Entries with one of these have something to train on, even with no transcript.
 _OTHER_TARGETS = {"token_labels", "label", "labels"}
+_PATTERN = re.compile(r"[,{(\[<]|_OP_")  # any other name spares the wait for NeMo
 
 
 @dataclass(frozen=True)
@@ -69,25 +70,27 @@ def read_manifest(
                 yield _utterance(entry, origin, file.parent, text_field, need_text, oddities)
     if not count:
         raise InputError(f"{path} has no entries; a manifest has one JSON object a line.")
-    if len(oddities.untranscribed) == count:
+    if oddities.untranscribed == count:
         raise InputError(
-            f"{oddities.untranscribed[0]}: {text_field} is missing, here and in every other entry; add the transcripts."
+            f"{oddities.first_untranscribed}: {text_field} is missing, here and in every other entry; "
+            "add the transcripts."
         )
     oddities.warn(text_field)
 
 
 def expand_paths(spelling: str | Path) -> Iterator[Path]:
     """The files of `a.json,b.json`, `m_{0..9}.json` or `m__OP_0..9_CL_.json`. A file of that very name comes first."""
-    whole = from_home(spelling)
-    if os.path.exists(whole):  # noqa: PTH110 - `Path.exists` raises on a name that is too long
-        yield whole
-        return
-    braced = re.sub(r"[)\]>]|_CL_", "}", re.sub(r"[(\[<]|_OP_", "{", str(spelling)))
-    try:
-        names = braceexpand("{" + braced + ",}", escape=False)
-        yield from (from_home(name) for name in names if name)
-    except ValueError:  # unbalanced braces
-        yield whole
+    # `Path.exists` raises on a name that is too long.
+    if os.path.exists(from_home(spelling)) or not _PATTERN.search(str(spelling)):  # noqa: PTH110
+        return iter([from_home(spelling)])
+    import_nemo_quietly()
+    from nemo.collections.common.data.lhotse.nemo_adapters import expand_sharded_filepaths
+
+    with within_budget(f"{spelling} names millions of files; correct its range."):
+        try:
+            return map(from_home, filter(None, expand_sharded_filepaths(f"{{{spelling},}}")))
+        except ValueError:  # unbalanced braces
+            return iter([from_home(spelling)])
 
 
 def sample_of(utterances: Iterable[Utterance], count: int) -> list[Utterance]:
@@ -111,14 +114,15 @@ def write_manifest(path: str | Path, utterances: Iterable[Utterance]) -> Path:
 class _Oddities:
     """The places of entries that NeMo takes, though they may be mistakes."""
 
-    untranscribed: list[str] = field(default_factory=list)
+    untranscribed: int = 0
+    first_untranscribed: str = ""
     first_odd_number: str = ""
 
     def warn(self, text_field: str) -> None:
         if self.untranscribed:
             warnings.warn(
-                f"{self.untranscribed[0]}: {text_field} is missing. As in NeMo, the entries without it "
-                f"({len(self.untranscribed):,} in all) have an empty transcript.",
+                f"{self.first_untranscribed}: {text_field} is missing. As in NeMo, the entries without it "
+                f"({self.untranscribed:,} in all) have an empty transcript.",
                 stacklevel=1,
             )
         if self.first_odd_number:
@@ -137,7 +141,8 @@ def _utterance(
             raise
         transcript = None
     if need_text and transcript is None and not entry.keys() & _OTHER_TARGETS:
-        oddities.untranscribed.append(origin)
+        oddities.untranscribed += 1
+        oddities.first_untranscribed = oddities.first_untranscribed or origin
     spans = transcript if isinstance(transcript, list) else None
     text = " ".join(span["str"].strip() for span in transcript) if isinstance(transcript, list) else transcript
     return Utterance(audio, duration, text or "", offset, entry, origin, tuple(other_channels), spans)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_ext.errors import InputError
+from nemo_ext.plumbing.progress import say
 
 
 def show_only_our_warnings() -> None:
@@ -23,7 +24,9 @@ def show_only_our_warnings() -> None:
 
 
 def import_nemo_quietly() -> None:
-    """Leave standard output to the command's result, and standard error to errors and to our own warnings."""
+    """Leave standard output to the command's result, and standard error to errors and to our own messages."""
+    if "nemo.collections.asr" not in sys.modules:
+        say("Importing NeMo")
     logging.getLogger("nv_one_logger").setLevel(logging.ERROR)
     with contextlib.redirect_stdout(sys.stderr):  # NeMo's handler keeps the stream that it finds
         from nemo.utils import logging as nemo_logging

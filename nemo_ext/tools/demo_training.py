@@ -20,6 +20,7 @@ from nemo_ext.measuring.memory import format_peak
 from nemo_ext.measuring.report import table
 from nemo_ext.measuring.step_meter import StepMeter
 from nemo_ext.measuring.timing import keep_allocator_warm
+from nemo_ext.plumbing.quiet_nemo import explained
 from nemo_ext.tools.audio import load_audio, with_readable_audio
 
 _STOCK, _SWITCH = "Stock", "NEMO_EXT=1"
@@ -42,10 +43,14 @@ def train_and_transcribe(
     ours, our_meter = _train(recipe, [Accelerate(), _StopAfter(len(stock_meter.losses))], seconds=None)
     meters = {_STOCK: stock_meter, _SWITCH: our_meter}
 
-    path = output or folder / "demo.nemo"
-    with atomic_output(path) as partial:
-        ours.save_to(str(partial))
-    restored = ASRModel.restore_from(str(path))
+    saved = folder / "demo.nemo"
+    with explained("cannot save the model", "free some space, or point TMPDIR elsewhere"):  # torch gives no errno
+        ours.save_to(str(saved))
+    restored = ASRModel.restore_from(str(saved))
+    if output:
+        content = saved.read_bytes()
+        with atomic_output(output) as partial:
+            partial.write_bytes(content)
     print(f"Saved and restored {output or 'the model'}, with stock's {type(restored.encoder).__name__}.\n")
 
     error_rates = [f"{_error_rate(model, held_out, recipe.model.sample_rate):.1%}" for model in (stock, restored)]

@@ -31,7 +31,11 @@ TARRED = {
     "tarred_audio_filepaths": f"{{sets}}/tarred/audio__OP_0..{SHARDS - 1}_CL_.tar",
     "is_tarred": True,
 }
-SOME_SHARDS = {**TARRED, "tarred_audio_filepaths": "{sets}/tarred/audio__OP_0..1_CL_.tar"}
+SOME_SHARDS = {
+    **TARRED,
+    "tarred_audio_filepaths": "{sets}/tarred/audio__OP_0..1_CL_.tar",
+    "tarred_shard_strategy": "replicate",
+}
 CUT = {**TARRED, "tarred_audio_filepaths": f"{{sets}}/cut/audio__OP_0..{SHARDS - 1}_CL_.tar"}
 CANARY = {**LHOTSE, "lang_field": "target_lang"}
 

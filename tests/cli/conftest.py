@@ -1,5 +1,5 @@
 import logging
-import warnings
+import signal
 
 import pytest
 import torch
@@ -9,25 +9,28 @@ from nemo_ext.cli.main import main
 
 
 @pytest.fixture
-def nemo_ext(capsys):
-    """Run a command in this process and return its output, undoing what it sets for a process of its own."""
+def as_a_command():
+    """Undo what a command sets for a process of its own, and give it a terminal's signals meanwhile."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels, verbosity, threads = [each.level for each in loggers], nemo_logging.get_verbosity(), torch.get_num_threads()
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL, signal.SIGTERM: signal.SIG_DFL}
+    handlers = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    for logger, level in zip(loggers, levels, strict=True):
+        logger.setLevel(level)
+    nemo_logging.set_verbosity(verbosity)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def nemo_ext(capsys, as_a_command):
+    """Run a command in this process and return its output."""
 
     def run(*args, status=0, stream=None):
-        loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-        levels, verbosity, threads = (
-            [each.level for each in loggers],
-            nemo_logging.get_verbosity(),
-            torch.get_num_threads(),
-        )
         capsys.readouterr()
-        try:
-            with warnings.catch_warnings():
-                actual = main([str(arg) for arg in args])
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
-            nemo_logging.set_verbosity(verbosity)
-            torch.set_num_threads(threads)
+        actual = main([str(arg) for arg in args])
         output = capsys.readouterr()
         assert actual == status, output.err
         return getattr(output, stream or ("err" if status == 2 else "out"))

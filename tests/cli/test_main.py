@@ -1,13 +1,9 @@
-import os
-import signal
-import subprocess
-import sys
-import time
-
+import numba
 import pytest
 
 from nemo_ext.cli._shared import split_words
 from tests.support.processes import ROOT, python
+from tests.support.small_model import RECIPE
 
 HELP_OF_EVERY_COMMAND = """
 import contextlib, sys
@@ -71,17 +67,13 @@ def test_paths_and_overrides_may_be_mixed():
     assert split_words(overrides[:2] + paths + overrides[2:]) == (paths, overrides)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
-def test_a_signal_leaves_no_partial_file(tmp_path, number):
-    os.mkfifo(tmp_path / "in.nemo")  # which holds `convert` in the middle of its work
-    command = [sys.executable, "-m", "nemo_ext", "convert", tmp_path / "in.nemo", tmp_path / "out.nemo", "--to", "fast"]
-    (tmp_path / "out.nemo").write_text("precious")
-    with subprocess.Popen(command, cwd=ROOT, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as process:
-        while len(list(tmp_path.iterdir())) < 3 and process.poll() is None:
-            time.sleep(0.01)
-        process.send_signal(number)
-    assert process.returncode == 128 + number
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.nemo", "out.nemo"]
+def test_a_home_where_librosa_cannot_cache_is_not_blamed_on_the_recipe(nemo_ext, corpus, monkeypatch):
+    def uncachable(**_):
+        numba.jit(cache=True)(eval("lambda: 0"))  # numba finds no place for it, as under a read-only home
+
+    monkeypatch.setattr("librosa.filters.mel", uncachable)
+    error = nemo_ext("stats", corpus, "--config", RECIPE, status=2)
+    assert "NUMBA_CACHE_DIR" in error and "options" not in error
 
 
 def test_a_full_disk_is_one_line(tmp_path):

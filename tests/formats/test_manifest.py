@@ -145,8 +145,13 @@ def test_json_lines_stream_in_bounded_memory(folder):
         tracemalloc.stop()
 
 
-def test_a_bad_item_of_an_array_is_named_by_its_line(folder):
-    with pytest.raises(InputError, match=r"m\.json, line 9: duration is 'x'"):
+def test_a_range_of_a_billion_files_is_refused():
+    with pytest.raises(InputError, match="millions of files"):
+        expand_paths("m_{0..999999999}.json")
+
+
+def test_a_bad_item_of_an_array_is_named_by_its_place(folder):
+    with pytest.raises(InputError, match=r"m\.json, item 2: duration is 'x'"):
         read(folder, "\n" + json.dumps([ROWS[0], ROWS[1] | {"duration": "x"}], indent=2))
 
 

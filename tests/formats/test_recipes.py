@@ -1,5 +1,7 @@
 import gzip
 import io
+import resource
+import signal
 import tarfile
 
 import pytest
@@ -75,7 +77,13 @@ ENDLESS = {
     "merges": (nested(lambda n: "{<<: [" + f"*a{n}, " * 9 + "]}", "a0: &a0 {k: v}\n") + "model: {}", "150,000 values"),
     "an alias in itself": ("model: &a [*a]", "inside itself"),
     "interpolated lists": (nested(lambda n: "[" + f"'${{a{n}}}', " * 9 + "]") + USE, "expands without end"),
-    "interpolated text": (nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n") + USE, "expands without end"),
+    "a text of 10 GB": ("model: {a: '${multiply:x,10000000000}'}", "expands without end"),
+    "defaults that double": ("defaults: [double0]\nmodel: {}", "nearly without end"),
+    "a default listed many times": (
+        f"defaults: {[f'wide@k{n}' for n in range(200)]}\nmodel: {{}}",
+        "with its defaults",
+    ),
+    "interpolated text": (nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n") + "model: {}", "expands without end"),
     "a section in itself": ("model: {a: {b: '${model}'}}", "itself|parent"),
     "12 MB": ("model: {labels: [" + "a, " * 4_000_000 + "]}", "larger than 4 MiB"),
     "12 MB gzipped": (gzip.compress(b" " * 12_000_000), "larger than 4 MiB"),
@@ -93,9 +101,25 @@ ENDLESS = {
 @pytest.mark.parametrize("kind", ENDLESS)
 def test_an_endless_or_damaged_config_is_refused_with_its_cause(tmp_path, kind):
     (tmp_path / "aliases.yaml").write_text(ALIASES)
+    (tmp_path / "wide.yaml").write_text(f"labels: {list(range(1000))}")
+    for n in range(20):
+        (tmp_path / f"double{n}.yaml").write_text(f"defaults: [double{n + 1}@a, double{n + 1}@b]" if n < 19 else "a: 1")
     content, cause = ENDLESS[kind]
     with pytest.raises(InputError, match=cause):
         model_of(tmp_path, content)
+
+
+def test_a_budget_leaves_the_process_as_it_was_and_a_broken_value_matters_only_where_it_is_read(tmp_path):
+    def state():
+        return (
+            resource.getrlimit(resource.RLIMIT_AS),
+            signal.getsignal(signal.SIGPROF),
+            signal.getitimer(signal.ITIMER_PROF),
+        )
+
+    before = state()
+    assert model_of(tmp_path, "unread: ${nowhere}\nmodel: {a: 1}") == {"a": 1}
+    assert state() == before
 
 
 def test_old_sections_mean_what_nemo_makes_of_them(tmp_path):

@@ -73,9 +73,3 @@ def test_augmentation_that_stock_lacks_is_refused_or_dropped_on_request(options)
 def test_dropping_augmentation_never_drops_what_inference_uses():
     with pytest.raises(InputError, match=r"preprocessor\.window"):
         to_stock({"preprocessor": {"_target_": BY_FEATURE["front_end"].target, "window": None}}, drop_augmentation=True)
-
-
-def test_fixed_statistics_go_to_stock_with_a_warning_that_it_crashes():
-    fixed = {"_target_": BY_FEATURE["front_end"].target, "normalize": {"fixed_mean": [0], "fixed_std": [1]}}
-    with pytest.warns(UserWarning, match="crashes"):
-        to_stock({"preprocessor": fixed})

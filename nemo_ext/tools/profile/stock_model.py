@@ -29,11 +29,12 @@ def stock_model(recipe: DictConfig, origin: Path, folder: Path) -> tuple[ModelPT
     optim = {key: value for key, value in (own.get("optim") or {}).items() if key != "sched"}
     with explained(f"NeMo cannot build the model of {origin}", "correct the recipe, or add an override"):
         saved = origin if is_archive(origin) else None if "encoder" in own else _fine_tuned_file(recipe)
-        config = to_stock(own if saved in (None, origin) else _model_config(load_recipe(saved), saved), strict=False)
+        config = own if saved in (None, origin) else _model_config(load_recipe(saved), saved)
         if not isinstance(config.get("preprocessor"), dict):
             raise InputError(f"{origin} has no model.preprocessor section; give the recipe or .nemo file of the model.")
         if kind_of(config["preprocessor"].get("normalize")) == FIXED:
             config["preprocessor"]["normalize"] = None  # stock crashes on fixed statistics in a batch
+        config = to_stock(config, strict=False)
         config["optim"] = (optim or {"name": "adamw"}) | {"lr": _NEGLIGIBLE_RATE}
         if not saved:
             _build_special_tokens(section(recipe, "spl_tokens", origin, allow_unset=True), config, folder)

@@ -1,0 +1,52 @@
+"""Bounding the work that a library does on a user's file. A few lines can cost Hydra, OmegaConf or tarfile hours."""
+
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nemo_ext.errors import InputError
+
+_SECONDS = 2.0  # of CPU time, so a busy machine or a slow disk spends none
+_BYTES = 300 << 20
+_RETRY_SECONDS = 0.1  # a library may swallow the first interruption
+
+
+class _Spent(BaseException):
+    """Not an `Exception`, which OmegaConf would wrap at every level."""
+
+
+@contextmanager
+def within_budget(refusal: str, *, more_seconds: float = 0, more_bytes: int = 0) -> Iterator[None]:
+    """Raise `InputError(refusal)` once the block has used its time or, on Linux, its memory. Main thread only."""
+
+    def interrupt(*_: object) -> None:
+        raise _Spent
+
+    handler, limits = signal.signal(signal.SIGPROF, interrupt), resource.getrlimit(resource.RLIMIT_AS)
+    try:
+        try:
+            if sys.platform == "linux":
+                mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+                most = min(each for each in (mapped + _BYTES + more_bytes, limits[0]) if each != resource.RLIM_INFINITY)
+                resource.setrlimit(resource.RLIMIT_AS, (most, limits[1]))
+            signal.setitimer(signal.ITIMER_PROF, _SECONDS + more_seconds, _RETRY_SECONDS)
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+            signal.signal(signal.SIGPROF, handler)
+    except (_Spent, MemoryError, RecursionError):
+        raise InputError(refusal) from _Spent()  # and not from what would pass for the machine's want of memory
+
+
+@contextmanager
+def off_the_clock() -> Iterator[None]:
+    """Within a budget, for work that has a limit of its own."""
+    left = signal.setitimer(signal.ITIMER_PROF, 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, *left)
