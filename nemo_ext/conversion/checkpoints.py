@@ -9,17 +9,16 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tqdm.utils import CallbackIOWrapper
-
 from nemo_ext.conversion.config import to_fast, to_stock
 from nemo_ext.errors import InputError
 from nemo_ext.formats import archives
 from nemo_ext.formats.config_files import to_yaml
 from nemo_ext.formats.files import atomic_output, check_output
-from nemo_ext.plumbing.progress import progress
+from nemo_ext.plumbing.progress import say
 
 _WEIGHTS = "model_weights"
-_CHUNK = 128 << 10
+_CHUNK = 64 << 10
+_QUICK_BYTES = 100e6
 
 
 def convert(source: str | Path, destination: str | Path, to: str, **options: Any) -> list[str]:
@@ -38,22 +37,20 @@ def convert(source: str | Path, destination: str | Path, to: str, **options: Any
 
 
 def _copy(archive: tarfile.TarFile, path: Path, config: bytes) -> None:
-    total = sum(member.size for member in archive if not archives.is_config(member))
+    if (size := sum(member.size for member in archive)) > _QUICK_BYTES:
+        say(f"Copying {size / 1e9:.1f} GB of weights")
     with ExitStack() as stack:
         sink: Any = stack.enter_context(path.open("wb"))
         if isinstance(archive.fileobj, gzip.GzipFile):
             sink = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=1, fileobj=sink))
         # As a stream, since a pipe cannot tell its position.
         result = stack.enter_context(tarfile.open(fileobj=sink, mode="w|", bufsize=_CHUNK, copybufsize=_CHUNK))  # type: ignore[call-overload]
-        bar = stack.enter_context(progress(None, "Copying the weights", total=total, unit="B", unit_scale=True))
         for member in archive:
-            header, content = copy.copy(member), None
+            header, content = copy.copy(member), archive.extractfile(member) if member.isfile() else None
             if member.issparse():
                 header.type, header.pax_headers = tarfile.REGTYPE, {}
             if archives.is_config(member):
                 header.size, header.pax_headers, content = len(config), {}, io.BytesIO(config)
-            elif member.isfile():
-                content = CallbackIOWrapper(bar.update, archive.extractfile(member))
             result.addfile(header, content)
 
 
