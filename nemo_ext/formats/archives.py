@@ -1,5 +1,6 @@
 """Reading `.nemo` archives as streams, without unpickling anything."""
 
+import gzip
 import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from nemo_ext.errors import InputError
 from nemo_ext.formats.budget import off_the_clock, within_budget
 from nemo_ext.formats.config_files import MAX_BYTES, parse_yaml
 from nemo_ext.formats.files import from_home, open_binary
+from nemo_ext.plumbing.progress import say
 
 CONFIG = "model_config.yaml"
 
@@ -41,6 +43,8 @@ def open_archive(path: str | Path) -> Iterator[tarfile.TarFile]:
     try:
         with open_binary(path) as stream:
             most = max(_MAX_GROWTH * from_home(path).stat().st_size, _ALWAYS_ALLOWED_BYTES)
+            if isinstance(stream, gzip.GzipFile) and most > _ALWAYS_ALLOWED_BYTES:
+                say(f"Checking {path}, which is compressed")
             with within_budget(refusal):
                 archive = tarfile.TarFile(fileobj=stream)
                 if not _unpacks_within(archive, stream, most):

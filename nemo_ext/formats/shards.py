@@ -7,7 +7,8 @@ import io
 import re
 import tarfile
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ import soundfile
 from lhotse.lazy import LazyJsonlIterator
 from lhotse.serialization import open_best
 from lhotse.shar.readers import LazySharIterator, TarIterator
+from nemo.collections.asr.data.audio_to_text import VALID_FILE_FORMATS
 from nemo.collections.common.data.lhotse.nemo_adapters import LazyNeMoTarredIterator
 from nemo.collections.common.data.lhotse.sampling import DurationFilter
 from torch.utils.data import IterableDataset
@@ -26,6 +28,7 @@ from nemo_ext.formats.json_lines import read_entries
 
 Check = Callable[[], None]  # reads one shard, and raises `InputError` unless it is whole
 
+_AUDIO = VALID_FILE_FORMATS.lower().split(";")  # a shard may also hold transcripts under the same names
 _SEGMENT_MARK = re.compile(r"-sub\d+(?=(\.\w+)?$)")  # the row `a-sub1.wav` is a part of the member `a.wav`
 
 
@@ -63,18 +66,26 @@ def tars_of(dataset: Any) -> list[str]:
     return [url for stage in stages for url in getattr(stage, "urls", ())]
 
 
-def recordings_in(tar: str) -> set[str]:
+def recordings_in(tar: str) -> list[str]:
     """By the names under which NeMo's own tarred datasets list them."""
     with _reading(tar):
-        return {Path(name).stem for name, _ in _members(tar)}
+        return [Path(name).stem for name, _ in _members(tar) if Path(name).suffix[1:].lower() in _AUDIO]
 
 
-def check_recordings(dataset: Any, found: Collection[str], manifests: Iterable[Any]) -> None:
+def check_recordings(dataset: Any, recordings: Iterable[str], manifests: Iterable[Any]) -> None:
     """For NeMo's own tarred datasets, which know no recording's shard. `manifests` are read only to name it."""
     listed = dataset.manifest_processor.collection.mapping  # what its filters leave
+    found = Counter(recordings)
+    if repeated := [name for name in listed if found[name] > 1]:
+        raise InputError(
+            f"the tar files hold {repeated[0]} more than once, and NeMo would read its rows for each; name each shard "
+            "once, or set use_lhotse=true."
+        )
     if missing := {name for name in listed if name not in found}:
         rows = (row for manifest in manifests if Path(manifest).is_file() for _, row in read_entries(Path(manifest)))
         row: Any = next((row for row in rows if Path(row.get("audio_filepath", "")).stem in missing), {})
+        if _SEGMENT_MARK.search(row.get("audio_filepath", "")):
+            raise InputError(f"only lhotse reads a row such as {row['audio_filepath']}; set use_lhotse=true.")
         shard = f"shard {row['shard_id']} (audio_{row['shard_id']}.tar)" if "shard_id" in row else "a shard"
         raise InputError(
             f"the tar files lack {len(missing):,} of the {len(listed):,} recordings in their manifest, such as "

@@ -88,7 +88,7 @@ def check_whole(speech: Speech, *, filtered: bool, most_shards: int | None = Non
         elif train_ds.get("is_tarred"):
             for part in shards.tarred_parts(_dataset(train_ds, _ANY_RATE, speech.name)):
                 tars = shards.tars_of(part)
-                found = {name for tar in _progress(tars[:most_shards]) for name in shards.recordings_in(tar)}
+                found = [name for tar in _progress(tars[:most_shards]) for name in shards.recordings_in(tar)]
                 if tars[:most_shards] == tars:
                     shards.check_recordings(part, found, speech.manifest_files())
 

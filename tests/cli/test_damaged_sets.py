@@ -71,6 +71,18 @@ def test_a_shard_that_the_recipe_leaves_out_is_a_shortfall(nemo_ext, sets, use_l
     assert ("IDs: [0, 1, 2, 3]" if use_lhotse else "6 of the 24 recordings") in error
 
 
+def test_a_recording_that_nemos_loader_would_read_twice_or_never_is_refused(nemo_ext, sets):
+    twice = FORMS["tarred"][0] | {"tarred_audio_filepaths": [[f"tarred/audio_{n}.tar" for n in (0, 1, 2, 3, 3)]]}
+    assert "more than once" in nemo_ext("stats", "--config", recipe(sets, twice), status=2)
+    with pytest.raises(InputError, match="more than once"):
+        validate(twice)
+    rows = read_entries(sets / "tarred/members.json")
+    segment = rows[0] | {"audio_filepath": rows[0]["audio_filepath"].replace(".wav", "-sub1.wav"), "duration": 0.2}
+    write_entries(sets / "tarred/members.json", [*rows, segment])
+    assert "use_lhotse=true" in nemo_ext("stats", "--config", recipe(sets, FORMS["tarred"][0]), status=2)
+    assert nemo_ext("stats", "--config", recipe(sets, FORMS["tarred, lhotse"][0])).startswith("# 25 utterances")
+
+
 def test_a_shar_that_lacks_every_file_of_a_shard_is_refused(nemo_ext, sets):
     for file in sets.glob("shar/*.000001.*"):
         file.unlink()

@@ -1,5 +1,6 @@
 """Refusing an evaluation set of which the ranks would read only a part. They all raise alike, so that none hangs."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -38,9 +39,9 @@ def check_loadable(batches: Iterable[Any]) -> None:
 def _check_tarred(trainer: Trainer, dataset: Any) -> None:
     own = shards.tars_of(dataset)
     each_ranks = gathered(trainer, own)
-    read = sorted({tar for tars in each_ranks for tar in tars})
     section = trainer.lightning_module.cfg.get("test_ds" if trainer.testing else "validation_ds")  # type: ignore[union-attr,operator]
-    is_replicated = bool(own) and all(tars == own for tars in each_ranks)
+    is_replicated = all(tars == own for tars in each_ranks)
+    read = own if is_replicated else [tar for tars in each_ranks for tar in tars]
     is_limited = isinstance(trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches, int)
     for named in [] if is_replicated else _named_tars(section):
         dropped = named[len(named) - len(named) % trainer.world_size :]
@@ -53,7 +54,8 @@ def _check_tarred(trainer: Trainer, dataset: Any) -> None:
                 )
             read = named  # The first batches need no more, but the set is checked as a whole.
     share = read[trainer.global_rank :: trainer.world_size]
-    found = set().union(*_on_every_rank(trainer, lambda: set().union(*map(shards.recordings_in, share))))
+    shares = _on_every_rank(trainer, lambda: [name for tar in share for name in shards.recordings_in(tar)])
+    found = itertools.chain.from_iterable(shares)
     _on_every_rank(trainer, lambda: shards.check_recordings(dataset, found, _named_manifests(section)))
 
 

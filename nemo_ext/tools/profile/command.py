@@ -11,6 +11,7 @@ from nemo_ext.errors import InputError
 from nemo_ext.formats.datasets import speech_of
 from nemo_ext.formats.manifest import sample_of
 from nemo_ext.formats.recipes import load_recipe
+from nemo_ext.plumbing.progress import progress, say
 from nemo_ext.plumbing.quiet_nemo import explained, import_nemo_quietly
 from nemo_ext.tools.plots import check_picture_path
 from nemo_ext.tools.profile.emtts import MOST_SHARDS, is_emtts_recipe, profile_emtts
@@ -41,7 +42,8 @@ def profile_recipe(
     speech = speech_of(recipe, config, given)
     if plot:
         check_picture_path(plot, keeping=itertools.chain(inputs, speech.files()))
-    utterances = sample_of(speech.utterances(need_text=not inference), _MOST_UTTERANCES)
+    lines = progress(speech.utterances(need_text=not inference), "Reading the manifest", unit=" lines")
+    utterances = sample_of(lines, _MOST_UTTERANCES)
 
     import_nemo_quietly()
     from nemo_ext.measuring.report import hardware
@@ -57,7 +59,9 @@ def profile_recipe(
     check_whole(speech, filtered=True, most_shards=MOST_SHARDS)
     keep_allocator_warm()
     with tempfile.TemporaryDirectory() as folder, explained(f"cannot profile {config}", "check its options"):
+        say("Building the model")
         job = prepare_job(recipe, config, speech, utterances, steps, Path(folder))
+        say("Trying each set-up once; the first run also compiles kernels")
         profile = (profile_inference if inference else profile_training)(job, steps=steps, rounds=rounds)
     model = f"{type(job.model).__name__}, {job.model.num_weights / 1e6:.1f} M weights"
     paragraphs = [

@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from nemo_ext.errors import InputError
 from nemo_ext.formats.datasets import Speech
 from nemo_ext.formats.recipes import section
+from nemo_ext.plumbing.progress import say
 from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 
 MOST_SHARDS = 8  # that are checked, of a set from which a profile reads a few batches
@@ -34,6 +35,7 @@ def profile_emtts(recipe: DictConfig, origin: Path, *, steps: int, rounds: int, 
             speech = Speech(data["dataset"] | {"use_lhotse": True}, [], f"model.{name} of {origin}")
             check_whole(speech, filtered=True, most_shards=MOST_SHARDS)
     given = {key: value for key, value in trainer.items() if value is not None}
+    say("Building the model, and training it with each kind of step")
     profile = measure(OmegaConf.create(config), given, origin, steps=steps, rounds=rounds)
     print(f"EasyMagpieTTS, {profile.weights / 1e6:.1f} M weights, {rounds} rounds of {profile.steps} steps")
     print(f"{hardware(profile.device)}\n")

@@ -81,7 +81,7 @@ def run_rounds(
     """
     turned_on = {name: features[:count] for count, name in enumerate([STOCK, *features])}
     setups = {name: Setup() for name in turned_on}
-    with tqdm(total=(rounds + 1) * len(setups), desc="Profiling", unit="run", leave=False, disable=None) as progress:
+    with tqdm(total=(rounds + 1) * len(setups), desc="Profiling", unit="run", leave=False) as progress:
         for name, setup in setups.items():
             setup.peak_bytes = peak_extra_bytes(functools.partial(rehearse, turned_on[name], setup), device)
             progress.update()
