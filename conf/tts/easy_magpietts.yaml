@@ -11,6 +11,9 @@ model:
   target: nemo.collections.ext.OffloadedEasyMagpieTTSModel
   codecmodel_path: ???
 
+  recompute: auto  # Just enough layers run again in the backward pass for the batch in hand to fit.
+  activation_budget: null  # Such as 30GiB; null is what the device has free.
+
   offload:
     codec: true
     validation_models: true
@@ -25,7 +28,7 @@ model:
   condition_on_user_speech: ${multi_turn}
   mask_user_on_loss: ${multi_turn}
 
-  transformer_hf_backend: Qwen/Qwen2.5-1.5B  # Only its shape is read; the weights start at random.
+  transformer_hf_backend: Qwen/Qwen2.5-1.5B  # Only its shape is read; the weights start at random, in float32.
   embedding_dim: 1536
   hidden_dim: ${model.embedding_dim}
   disable_lm_text_head: true

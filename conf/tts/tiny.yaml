@@ -3,6 +3,9 @@
 #   python examples/tts/train.py --config-name=tiny assets=toy
 name: tiny-emtts
 assets: ???  # The folder that `nemo-ext demo tts --output` wrote.
+train_shar: ${assets}/train
+validation_shar: ${assets}/validation
+multi_turn: true
 
 model:
   target: nemo.collections.ext.OffloadedEasyMagpieTTSModel
@@ -21,9 +24,9 @@ model:
   context_duration_min: 0.1
   context_duration_max: 0.1
 
-  use_multiturn_dataset: true
-  condition_on_user_speech: true
-  mask_user_on_loss: true
+  use_multiturn_dataset: ${multi_turn}
+  condition_on_user_speech: ${multi_turn}
+  mask_user_on_loss: ${multi_turn}
 
   offload: {codec: true, validation_models: true}
   run_val_inference: true
@@ -35,20 +38,20 @@ model:
   train_ds:
     use_lhotse: true
     volume_norm: false
-    dataset: {shar_path: "${assets}/train", batch_size: 8, shuffle: true, shuffle_buffer_size: 40, shard_seed: 0}
+    dataset: {shar_path: "${train_shar}", batch_size: 8, shuffle: true, shuffle_buffer_size: 40, shard_seed: 0}
 
   validation_ds:
     use_lhotse: true
     volume_norm: false
-    dataset: {shar_path: "${assets}/validation", batch_size: 4, force_finite: true, force_map_dataset: true, shard_seed: 0}
+    dataset: {shar_path: "${validation_shar}", batch_size: 4, force_finite: true, force_map_dataset: true, shard_seed: 0}
 
-  optim: {_target_: torch.optim.AdamW, lr: 1.0e-2}
+  optim: {_target_: torch.optim.AdamW, lr: 5.0e-3}
 
 trainer:
   accelerator: auto
   devices: 1
-  max_steps: 150
-  limit_train_batches: 150
+  max_steps: 300
+  limit_train_batches: 300
   num_sanity_val_steps: 0
   use_distributed_sampler: false  # Lhotse shards the data itself.
   log_every_n_steps: 10

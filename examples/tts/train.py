@@ -11,7 +11,8 @@ from nemo.core.config import hydra_runner
 from nemo.utils.exp_manager import exp_manager
 from omegaconf import DictConfig
 
-from nemo_ext.tts.stock import warn_of_nemos_reader
+from nemo_ext.tts.codec_record import refuse_codes_of_another_codec
+from nemo_ext.tts.stock import use_float32_decoder, warn_of_nemos_reader
 
 
 @hydra_runner(config_path="../../conf/tts", config_name="easy_magpietts")
@@ -20,6 +21,9 @@ def main(cfg: DictConfig) -> None:
     trainer = pl.Trainer(**cfg.trainer)
     exp_manager(trainer, cfg.get("exp_manager"))
     model = get_class(cfg.model.target)(cfg=cfg.model, trainer=trainer)
+    # Our subclass needs none of these three; stock's class does.
+    use_float32_decoder(model)
+    refuse_codes_of_another_codec(model, cfg.model)
     warn_of_nemos_reader(model)
     model.maybe_init_from_pretrained_checkpoint(cfg)
     trainer.fit(model)

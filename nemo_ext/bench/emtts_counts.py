@@ -17,7 +17,7 @@ _READING_IN_PYTHON = (Tensor.tolist, Tensor.numpy)
 
 @dataclass
 class Demands:
-    """A sync is any read of a tensor's values, a boolean index included, even of a tensor that lives on the host."""
+    """A sync is any read of a tensor's values, a boolean index included, except a number just drawn on the host."""
 
     host_syncs: int = 0
     bytes_allocated: int = 0
@@ -28,12 +28,16 @@ class _Operations(TorchDispatchMode):
     def __init__(self, demands: Demands) -> None:
         super().__init__()
         self.demands = demands
+        self._drawn_on_host = torch.empty(1)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         self.demands.flops += _flops(func, args, kwargs, result)
-        self.demands.host_syncs += func.overloadpacket in _READING or _indexes_by_mask(func, args)
+        is_read = func.overloadpacket in _READING and args[0].data_ptr() != self._drawn_on_host.data_ptr()
+        self.demands.host_syncs += is_read or _indexes_by_mask(func, args)
+        if func.overloadpacket is _aten.rand and result.is_cpu and result.numel() == 1:
+            self._drawn_on_host = result
         given = _storages(*args, *kwargs.values())
         self.demands.bytes_allocated += sum(size for address, size in _storages(result).items() if address not in given)
         return result

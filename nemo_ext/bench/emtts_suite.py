@@ -12,7 +12,7 @@ def run_suite(width: int, layers: int, rows: int, rounds: int, device_name: str 
     if json:
         check_output(json)
     import_nemo_quietly()
-    from nemo_ext.bench import emtts
+    from nemo_ext.bench import emtts, emtts_memory
     from nemo_ext.measuring import report
     from nemo_ext.measuring.device import chosen_device
     from nemo_ext.measuring.timing import keep_allocator_warm
@@ -21,6 +21,7 @@ def run_suite(width: int, layers: int, rows: int, rounds: int, device_name: str 
     keep_allocator_warm()
     print(f"{report.hardware(device)}\n", flush=True)
     result = emtts.measure(emtts.Shape(width, layers, rows), device, rounds=rounds)
-    print(tables := emtts.describe(result))
+    print(tables := emtts.describe(result), flush=True)
+    print(memory := f"\n{emtts_memory.describe(emtts_memory.kept_at_real_size())}")
     if json:
-        report.write_json(json, result, device, tables=tables)
+        report.write_json(json, result, device, tables=f"{tables}\n{memory}")

@@ -14,7 +14,7 @@ from nemo_ext.families.base import Denominator, Family, LossListener, LossTerm
 from nemo_ext.families.scorer import UTTERANCES, Scorer, refusal
 from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.replacements import STOCK_EMTTS_TARGETS
-from nemo_ext.tts import similarity
+from nemo_ext.tts import replies, similarity
 
 _AUDIO_TERM, _PHONEME_TERM = "compute_loss", "compute_phoneme_loss"
 _AUDIO_LOSSES = ("val_loss", "val_codebook_loss", "val_local_transformer_loss")
@@ -79,6 +79,7 @@ class EmttsScorer(Scorer):
             _LANGUAGES,
             *_LISTS,
             similarity.SCORED_ROWS,
+            *replies.COUNTS,
         }:
             raise self.unknown(name)
         utterances, counts = self.family.utterances(batch), self.take_counts()
@@ -93,6 +94,8 @@ class EmttsScorer(Scorer):
             for name in values.keys() & names:
                 rows = values.get(similarity.SCORED_ROWS, weight) if name == similarity.SCORE else weight
                 totals.add(name, values[name], rows)
+        for name in values.keys() & replies.COUNTS:
+            totals.add(name, values[name])
         for name in values.keys() & _LISTS:
             for language, score in zip(values[_LANGUAGES], values[name], strict=True):
                 totals.add(f"{name}/{language}", score)
@@ -102,6 +105,7 @@ class EmttsScorer(Scorer):
         if _PHONEME_LOSS in means:
             means["val_loss"] = means["val_loss"] + self.model.phoneme_loss_weight * means[_PHONEME_LOSS]
         output: dict[str, Any] = {name: self.loggable(mean) for name, mean in means.items()}
+        output |= {name: int(totals.sums[name]) for name in replies.COUNTS if name in totals}
         # Sorted, because each language is a collective and the ranks must log them in the same order.
         languages = sorted(name.partition("/")[2] for name in totals.sums if name.startswith(f"{_LISTS[0]}/"))
         if languages:

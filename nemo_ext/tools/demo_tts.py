@@ -30,6 +30,7 @@ def _train_and_ask(folder: Path, seed: int) -> None:
     print(f"The user hums one of {tones} tones and the agent must hum the next. The text never changes.", flush=True)
     with quietly():
         dialogues.write_task(folder, seed=seed)
+        dialogues.write_raw_audio(folder / "raw", seed=seed)
     rows = []
     for name, hears_user in (("conditioned", True), ("unconditioned", False)):
         print(f"Training the {name} model...", flush=True)
@@ -37,7 +38,8 @@ def _train_and_ask(folder: Path, seed: int) -> None:
             model, loss = training.train(folder, hears_user=hears_user, seed=seed)
             model.save_to(str(folder / f"{name}.nemo"))
             answers = dialogues.ask(model, folder / name)
-        right = sum(heard == dialogues.right_reply(asked) for asked, heard in answers)
-        rows.append((name, f"{loss:.3f}", f"{right} of {len(answers)}"))
-    print(f"\n{table(('Model', 'Validation loss', 'Right replies'), rows)}\n")
+        right = sum(answer.heard == dialogues.right_reply(answer.asked) for answer in answers)
+        ended = sum(abs(answer.frames - dialogues.REPLY_FRAMES) <= 2 for answer in answers)
+        rows.append((name, f"{loss:.3f}", f"{right} of {len(answers)}", f"{ended} of {len(answers)}"))
+    print(f"\n{table(('Model', 'Validation loss', 'Right replies', 'Ended within 2 frames'), rows)}\n")
     print(f"Chance is 1 in {tones}. Each reply is judged by the pitch of the generated audio.")

@@ -24,7 +24,7 @@ _CODEC_METHODS = ("encode", "decode", "encode_audio", "decode_audio", "quantize"
 
 
 class _Offloaded(OffloadedModule):
-    """Also keeps `LightningModule.device` true, which only `Module.to` would update, and drops stale CUDA graphs."""
+    """Also keeps `LightningModule.device` true, which only `Module.to` would update, and keeps CUDA graphs off."""
 
     _had_graphs = False
 
@@ -32,10 +32,10 @@ class _Offloaded(OffloadedModule):
         if not self.on_device:
             super().upload()
             _update_properties(self.module, device=self.device)
-            self._allow_graphs()
 
     def evict(self) -> None:
         # A transducer decodes through a CUDA graph, which would go on reading the addresses that are freed here.
+        # Capturing one anew at each upload would take new streams, and each keeps a cuBLAS workspace for good.
         if isinstance(self.module, WithOptionalCudaGraphs):
             self._had_graphs |= self.module.disable_cuda_graphs()
         super().evict()
@@ -43,10 +43,6 @@ class _Offloaded(OffloadedModule):
 
     def give_back(self) -> None:
         self.evict()
-        self._allow_graphs()
-
-    def _allow_graphs(self) -> None:
-        """The next decoding captures them anew."""
         if self._had_graphs and isinstance(self.module, WithOptionalCudaGraphs):
             self.module.maybe_enable_cuda_graphs()
         self._had_graphs = False

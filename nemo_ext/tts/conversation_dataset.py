@@ -18,7 +18,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nemo_ext.errors import InputError
 from nemo_ext.tts import options
-from nemo_ext.tts.batches import UNCACHED_CONTEXT, USER_TURN_CODES, USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS
+from nemo_ext.tts.batches import USER_TURN_CODES, USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS
+from nemo_ext.tts.contexts import MixedContextDataset
 from nemo_ext.tts.conversations import (
     agent_audio,
     cached_user_turns,
@@ -27,12 +28,11 @@ from nemo_ext.tts.conversations import (
     turns_of,
     user_turns,
 )
-from nemo_ext.tts.stock import MagpieTTSLhotseDataset
 
 _STOCK_SPEAKER = "| Language:en Dataset:conversations Speaker:agent |"  # NeMo's dataset insists on this form.
 
 
-class ConversationDataset(MagpieTTSLhotseDataset):
+class ConversationDataset(MixedContextDataset):
     """NeMo's dataset, for cuts whose supervisions name the speaker: user, agent or assistant.
 
     Either the cut's `recording` is the user's channel and `target_audio` (or `target_codes`) the agent's, or the
@@ -85,7 +85,7 @@ class ConversationDataset(MagpieTTSLhotseDataset):
                 _refuse_lost_codes(cut)
         # A batch holds codes for all of its rows or for none.
         cached = self.load_cached_codes_if_available and all(cut.has_custom("target_codes") for cut in conversations)
-        batch = self._stock_batch([self._as_one_utterance(cut, cached) for cut in conversations])
+        batch = super().__getitem__([self._as_one_utterance(cut, cached) for cut in conversations])
 
         frames = batch["audio_codes_lens"] if cached else batch["audio_lens"] // self.codec_model_samples_per_frame
         steps = [math.ceil(count / self.frame_stacking_factor) for count in frames.tolist()]
@@ -99,24 +99,6 @@ class ConversationDataset(MagpieTTSLhotseDataset):
             ]
             batch[f"{role}_mask"] = pad_sequence(masks, batch_first=True)
         return batch | self._user_turns(conversations if self.load_user_audio else [])
-
-    def _stock_batch(self, utterances: list[Cut]) -> dict[str, Any]:
-        """NeMo's dataset wants every context as codes or every one as audio, so a mixed batch is read in two."""
-        raw = [
-            row
-            for row, cut in enumerate(utterances)
-            if cut.has_custom("context_audio") and not cut.has_custom("context_codes")
-        ]
-        if not self.load_cached_codes_if_available or len(raw) in (0, len(utterances)):
-            return super().__getitem__(utterances)
-        uncached = super().__getitem__([utterances[row] for row in raw])
-        for row in raw:
-            del utterances[row].custom["context_audio"]
-        return super().__getitem__(utterances) | {
-            UNCACHED_CONTEXT: uncached["context_audio"],
-            f"{UNCACHED_CONTEXT}_lens": uncached["context_audio_lens"],
-            f"{UNCACHED_CONTEXT}_rows": torch.tensor(raw),
-        }
 
     def _as_one_utterance(self, cut: Cut, cached: bool) -> Cut:
         """The agent's side as NeMo's dataset expects it, which then loads it and the context."""

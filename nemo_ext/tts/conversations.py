@@ -49,8 +49,8 @@ def agent_audio(cut: Cut, rate: int) -> np.ndarray:
         return _channel(cut, "agent", rate)
     target = cut.target_audio.resample(rate)
     if is_single_utterance(cut) or target.duration <= cut.duration + 1e-3:
-        return target.load_audio()[0]
-    return target.load_audio(offset=cut.start, duration=cut.duration)[0]
+        return target.load_audio().mean(axis=0)
+    return target.load_audio(offset=cut.start, duration=cut.duration).mean(axis=0)
 
 
 def user_turns(cut: Cut, rate: int, *, shortest: int, volume_norm: bool) -> dict[Span, np.ndarray]:

@@ -10,13 +10,19 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from nemo.utils import logging
 from omegaconf import DictConfig, open_dict
 
+from nemo_ext.errors import InputError
 from nemo_ext.replacements import EMTTS_TARGET
 from nemo_ext.tts import options
+from nemo_ext.tts.codec_record import refuse_codes_of_another_codec
+from nemo_ext.tts.lean.recompute import budget_of
 from nemo_ext.tts.lean.steps import LeanMethods, why_not_lean
 from nemo_ext.tts.placement import PlacementPolicy
 from nemo_ext.tts.stock import has_multi_turn as has_multi_turn
+from nemo_ext.tts.stock import use_float32_decoder
 from nemo_ext.tts.user_speech import UserSpeechEasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models
+
+_DATA_SECTIONS = ("train_ds", "validation_ds", "test_ds")
 
 
 class OffloadedEasyMagpieTTSModel(UserSpeechEasyMagpieTTSModel):
@@ -25,6 +31,7 @@ class OffloadedEasyMagpieTTSModel(UserSpeechEasyMagpieTTSModel):
     Options, besides stock's:
         offload.codec, offload.validation_models: whether each is kept on the host until needed. Both default to true.
         lean_steps: whether to use the lean training step and generation. False gives stock's results bit for bit.
+        recompute, activation_budget: which layers run again in the backward pass. By default, just enough to fit.
         eval_models.asr, eval_models.speaker, eval_models.whisper: a model name or a local path. They default to
             NeMo's choices, and are loaded when a trainer sets up, never by `restore_from`.
         use_multiturn_dataset, condition_on_user_speech, mask_user_on_loss: train on conversations.
@@ -37,11 +44,12 @@ class OffloadedEasyMagpieTTSModel(UserSpeechEasyMagpieTTSModel):
         options.offload_options(cfg)
         options.eval_model_sources(cfg)
         options.wants_lean_steps(cfg)
+        budget = budget_of(cfg)
 
         hidden = ["run_val_inference", "use_utmos"]
         if self._is_model_being_restored():
             # Restoring the codec clears NeMo's "being restored" flag, after which it would open the training data.
-            hidden += ["train_ds", "validation_ds", "test_ds"]
+            hidden += _DATA_SECTIONS
         cfg = copy.deepcopy(cfg)
         with open_dict(cfg):
             cfg.target = EMTTS_TARGET  # NeMo would write this module's path, which its allow-list refuses to restore.
@@ -51,13 +59,24 @@ class OffloadedEasyMagpieTTSModel(UserSpeechEasyMagpieTTSModel):
             self._cfg.update(held_back)
         self.run_val_inference = self._cfg.get("run_val_inference", False)
         self.use_utmos = self._cfg.get("use_utmos", False)
+        use_float32_decoder(self)
+        for name in _DATA_SECTIONS:
+            if name not in hidden:
+                refuse_codes_of_another_codec(self, self._cfg.get(name))
         if reason := why_not_lean(self):
+            if budget.recompute is True or budget.limit:
+                raise InputError(f"model.recompute and model.activation_budget need the lean steps, but {reason}.")
             logging.info(f"Training and generation keep stock's steps: {reason}.")
         else:
             self._lean = LeanMethods(self)
 
         self._validation_models: dict[str, Any] = {}
         self._random_state_when_built = torch.get_rng_state()
+
+    def get_lhotse_dataloader(self, dataset_cfg: DictConfig, mode: str = "train") -> Any:
+        if hasattr(self, "_codec_model"):  # Stock builds the config's own loaders before it has a codec.
+            refuse_codes_of_another_codec(self, dataset_cfg)
+        return super().get_lhotse_dataloader(dataset_cfg, mode)
 
     def configure_callbacks(self) -> list[Callback]:
         has_policy = any(isinstance(callback, PlacementPolicy) for callback in self.trainer.callbacks)
@@ -72,7 +91,7 @@ class OffloadedEasyMagpieTTSModel(UserSpeechEasyMagpieTTSModel):
             # draw them now only if nothing has reseeded or used the generator since.
             untouched = torch.equal(torch.get_rng_state(), self._random_state_when_built)
             with nullcontext() if untouched else isolate_rng():
-                self._validation_models = load_validation_models(self.cfg)
+                self._validation_models = load_validation_models(self.cfg, self._trainer)
         for name, model in self._validation_models.items():
             if getattr(self, name, None) is None:
                 setattr(self, name, model)

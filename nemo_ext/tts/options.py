@@ -1,7 +1,7 @@
 """The model options that this package adds or borrows from NeMo's main branch, and their checks."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
 from nemo_ext.checks import check_flag
@@ -15,6 +15,8 @@ EVAL_MODELS = {"asr": "nvidia/parakeet-ctc-0.6b", "speaker": "titanet_large", "w
 MULTI_TURN = ("use_multiturn_dataset", "condition_on_user_speech", "mask_user_on_loss")
 # Where those wait on a NeMo that has a multi-turn of its own, and would take them to mean that one.
 OWN_MULTI_TURN = "nemo_ext_multi_turn"
+# In the config of a model that was trained to end each of its turns. One that was not must be told where they end.
+ENDS_TURNS = "nemo_ext_ends_turns"
 
 # Options of NeMo's main branch that NeMo 3.0.0 would silently ignore. Each is off when it is false, 0 or null.
 NOT_IMPLEMENTED = (
@@ -46,6 +48,8 @@ NOT_IMPLEMENTED_IN_RECIPES = (
     "activation_checkpointing",
     "cas_chunk_size",
     "challenging_text_end_prob",
+    "challenging_text_start_prob",
+    "challenging_texts_path",
     "codec_decode_batch_size",
     "context_audio_shuffle_batch_prob",
     "feature_masking",
@@ -110,8 +114,8 @@ def switched_on(config: Config, keys: tuple[str, ...]) -> list[str]:
     return [key for key in keys if config.get(key)]
 
 
-def check_multi_turn_options(config: Config, *, is_saved: bool = False) -> None:
-    """Refuse every option that would otherwise be ignored."""
+def check_multi_turn_options(config: Config, *, is_saved: bool = False, nemo_has: Container[str] = ()) -> None:
+    """Refuse every option that would otherwise be ignored. `nemo_has` are those that this NeMo's loader takes."""
     refused = switched_on(config, NOT_IMPLEMENTED)
     if not is_saved:
         refused += switched_on(config, NOT_IMPLEMENTED_IN_RECIPES)
@@ -122,6 +126,10 @@ def check_multi_turn_options(config: Config, *, is_saved: bool = False) -> None:
         for name, dataset in datasets.items()
         if dataset.get("load_normalized_text_percent", 1) != 1
     ]
+    if not is_saved:
+        sections = datasets | {f"{name}.dataset": dataset.get("dataset") or {} for name, dataset in datasets.items()}
+        unknown = tuple(key for key in (*NOT_IMPLEMENTED, *NOT_IMPLEMENTED_IN_RECIPES) if key not in nemo_has)
+        refused += [f"{name}.{key}" for name, section in sections.items() for key in switched_on(section, unknown)]
     if refused:
         raise InputError(f"{_named(refused)}: found only on NeMo's main branch and not implemented here; remove.")
 

@@ -28,13 +28,16 @@ def delayed(channel: Tensor, delay: Tensor, length: int) -> Tensor:
     return at_steps(channel, torch.arange(length, device=channel.device) - delay[:, None])
 
 
-def place_turns(turns: Tensor, lengths: Tensor, places: Tensor, *, rows: int, samples_per_step: int) -> Tensor:
+def place_turns(
+    turns: Tensor, lengths: Tensor, places: Tensor, *, rows: int, samples_per_step: int, steps: int | None = None
+) -> Tensor:
     """Lay each turn on the steps that it covers wholly: from ceil(start / step) to floor(end / step).
 
     Args:
         turns: embedded, `[turns, steps, embedding]`.
         lengths: valid steps of each turn, `[turns]`.
         places: row, start sample and end sample, `[turns, 3]`. A negative row marks a placeholder.
+        steps: the result's length. By default that of the latest turn, which costs a host sync.
 
     Returns:
         `[rows, steps, embedding]`, zero where the user is not speaking.
@@ -42,25 +45,34 @@ def place_turns(turns: Tensor, lengths: Tensor, places: Tensor, *, rows: int, sa
     row, start, end = places.long().unbind(dim=1)
     first = (start + samples_per_step - 1) // samples_per_step
     count = torch.minimum(end // samples_per_step - first, lengths)
-    offsets = torch.arange(turns.shape[1], device=turns.device)
-    turn, offset = ((offsets < count[:, None]) & (row >= 0)[:, None]).nonzero(as_tuple=True)
-    channel = turns.new_zeros(rows, max(int((first + count).max()), 1), turns.shape[2])
-    return channel.index_put((row[turn], first[turn] + offset), turns[turn, offset], accumulate=True)
+    if steps is None:
+        steps = max(int((first + count).max()), 1)
+    step = first[:, None] + torch.arange(turns.shape[1], device=turns.device)
+    is_placed = within(count, turns.shape[1]) & (row >= 0)[:, None] & (step < steps)
+    # The rest go to one more step, which is then dropped: selecting them instead would sync.
+    where = row.clamp(min=0)[:, None].expand_as(step), step.masked_fill(~is_placed, steps)
+    return turns.new_zeros(rows, steps + 1, turns.shape[2]).index_put(where, turns, accumulate=True)[:, :steps]
 
 
-def supervised_steps(agent_mask: Tensor, target_lengths: Tensor, length: int) -> Tensor:
-    """The targets that `mask_user_on_loss` keeps: the agent's steps, the final EOS and the step before it.
+def turn_ends(agent_mask: Tensor, target_lengths: Tensor, length: int) -> Tensor:
+    """The step after each of the agent's turns, whose target is an EOS. A row's last target holds stock's already.
 
     Args:
         agent_mask: `[batch, steps]`.
-        target_lengths: valid targets of each row, EOS included, `[batch]`.
+        target_lengths: valid targets of each row, the final EOS included, `[batch]`.
 
     Returns:
         `[batch, length]`, boolean.
     """
     speaking = pad(agent_mask.bool(), (0, length - agent_mask.shape[1]))
+    return pad(speaking, (1, -1)) & ~speaking & within(target_lengths - 1, length)
+
+
+def supervised_steps(agent_mask: Tensor, target_lengths: Tensor, length: int) -> Tensor:
+    """The targets that `mask_user_on_loss` keeps: the agent's steps, `turn_ends`, and the last two of each row."""
+    speaking = pad(agent_mask.bool(), (0, length - agent_mask.shape[1]))
     remaining = target_lengths[:, None] - torch.arange(length, device=target_lengths.device)
-    return (speaking | (remaining <= 2)) & (remaining > 0)
+    return (speaking | turn_ends(agent_mask, target_lengths, length) | (remaining <= 2)) & (remaining > 0)
 
 
 def after_user_turn(batch: Batch, turn: Tensor, steps: int, *, pad_id: int) -> dict[str, Any]:
@@ -70,7 +82,7 @@ def after_user_turn(batch: Batch, turn: Tensor, steps: int, *, pad_id: int) -> d
         **batch,
         "text": pad(batch["text"], (steps, 0), value=pad_id),
         "text_lens": batch["text_lens"] + steps,
-        "agent_mask": torch.zeros(1, steps, dtype=torch.bool, device=device),  # The agent is free after its end.
+        "agent_mask": torch.arange(steps + 1, device=device)[None] == steps,  # The reply starts after the turn.
         USER_TURNS: turn.to(device),
         USER_TURN_LENGTHS: torch.tensor([turn.shape[1]], device=device),
         USER_TURN_PLACES: torch.tensor([[0, 0, turn.shape[1]]], device=device),
@@ -82,10 +94,13 @@ def within(lengths: Tensor, width: int) -> Tensor:
     return torch.arange(width, device=lengths.device) < lengths[:, None]
 
 
-def joined(parts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """The valid steps of each (`[batch, steps, embedding]`, lengths) end to end, in the first one's dtype."""
+def joined(parts: Sequence[tuple[Tensor, Tensor]], *, trim: bool = True) -> tuple[Tensor, Tensor]:
+    """The valid steps of each (`[batch, steps, embedding]`, lengths) end to end, in the first one's dtype.
+
+    With `trim` the result is as wide as its longest row, which costs a host sync. Otherwise it is as wide as all parts.
+    """
     total = torch.stack([lengths for _, lengths in parts]).sum(dim=0)
-    steps = torch.arange(int(total.max()), device=total.device)
+    steps = torch.arange(int(total.max()) if trim else sum(part.shape[1] for part, _ in parts), device=total.device)
     source, end = steps, torch.zeros_like(total)
     for part, lengths in parts:
         end = end + lengths

@@ -17,19 +17,33 @@ def samples_per_step(model: EasyMagpieTTSModel) -> int:
     return model.codec_model_samples_per_frame * model.frame_stacking_factor
 
 
-def user_channel(model: EasyMagpieTTSModel, batch: Batch) -> Tensor | None:
+def user_channel(model: EasyMagpieTTSModel, batch: Batch, steps: int | None = None) -> Tensor | None:
     """The user's turns, cached or not, embedded and laid out in time: `[batch, steps, embedding]`."""
     channels = []
     for key in (USER_TURNS, USER_TURN_CODES):
         if holds_user_turn(batch, key):
             turns = batch[key], batch[f"{key}_lens"]
             codes, lengths = _as_steps(model, *(_encoded(model, *turns) if key == USER_TURNS else turns))
-            grid = {"rows": len(batch["text"]), "samples_per_step": samples_per_step(model)}
-            channels.append(place_turns(model.embed_audio_tokens(codes), lengths, batch[f"{key}_indices"], **grid))
+            placed = place_turns(
+                model.embed_audio_tokens(codes),
+                lengths,
+                batch[f"{key}_indices"],
+                rows=len(batch["text"]),
+                samples_per_step=samples_per_step(model),
+                steps=steps,
+            )
+            channels.append(placed)
     if not channels:
         return None
     steps = max(channel.shape[1] for channel in channels)
     return functools.reduce(torch.add, (pad(channel, (0, 0, 0, steps - channel.shape[1])) for channel in channels))
+
+
+def target_steps(model: EasyMagpieTTSModel, batch: Batch) -> int:
+    """No fewer than the longest target has, from shapes alone."""
+    if "audio_codes" in batch:
+        return batch["audio_codes"].shape[-1] // model.frame_stacking_factor + 1
+    return batch["audio"].shape[-1] // samples_per_step(model) + 1
 
 
 def silent_step(model: EasyMagpieTTSModel, device: torch.device) -> Tensor:
@@ -54,8 +68,8 @@ def with_all_contexts(model: EasyMagpieTTSModel, batch: Batch) -> Batch:
 def has_context(model: EasyMagpieTTSModel, batch: Batch) -> list[bool]:
     if "context_audio_codes" in batch:
         return (batch["context_audio_codes_lens"] > 0).tolist()
-    # NeMo's dataset gives a row that has none one frame of silence.
-    return (batch["context_audio_lens"] > model.codec_model_samples_per_frame).tolist()
+    # NeMo's datasets give a row that has none one frame of silence, or one sample more.
+    return (batch["context_audio_lens"] > model.codec_model_samples_per_frame + 1).tolist()
 
 
 def _encoded(model: EasyMagpieTTSModel, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

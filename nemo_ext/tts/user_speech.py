@@ -2,6 +2,7 @@
 
 Time is counted in steps of `frame_stacking_factor` codec frames. The decoder slot that holds the agent's step `t`, and
 predicts step `t + 1`, also gets the user's step `t`, embedded by the same audio embeddings. There are no new weights.
+The target after each of the agent's turns is an EOS. The input there stays the agent's own audio, which is silence.
 
 Stock's methods pass nothing of ours down to the ones they call, so the batch in hand waits in `_dialogue`.
 
@@ -24,13 +25,21 @@ from torch import Tensor
 
 from nemo_ext.errors import InputError
 from nemo_ext.plumbing.attributes import overridden
-from nemo_ext.tts import options, similarity
+from nemo_ext.tts import contexts, options, replies, similarity
 from nemo_ext.tts.batches import UNCACHED_CONTEXT, Batch
 from nemo_ext.tts.conversation_dataset import ConversationDataset
 from nemo_ext.tts.lean import LeanEasyMagpieTTSModel
-from nemo_ext.tts.stock import EasyMagpieTTSModel, has_multi_turn
-from nemo_ext.tts.timeline import after_user_turn, at_steps, delayed, supervised_steps, within
-from nemo_ext.tts.user_audio import has_context, samples_per_step, silent_step, user_channel, with_all_contexts
+from nemo_ext.tts.replies import Replies
+from nemo_ext.tts.stock import EasyMagpieTTSModel, has_multi_turn, loader_options
+from nemo_ext.tts.timeline import after_user_turn, at_steps, delayed, supervised_steps, turn_ends, within
+from nemo_ext.tts.user_audio import (
+    has_context,
+    samples_per_step,
+    silent_step,
+    target_steps,
+    user_channel,
+    with_all_contexts,
+)
 
 
 @dataclass
@@ -39,16 +48,22 @@ class _Dialogue:
     user_channel: Tensor | None  # [batch, steps, embedding]
     loss_mask: Tensor | None = None  # [batch, target steps]
     silence: Tensor | None = None  # The stacked codes of one silent step.
+    target_lengths: Tensor | None = None
+    replies: Replies | None = None  # Of the latest generation in which the model ended its own turns.
 
 
 class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
-    """Adds `use_multiturn_dataset` and its companions. With that option off, it changes nothing."""
+    """Adds `use_multiturn_dataset` and its companions. With that option off, it only lets contexts be missing."""
 
     _dialogue: _Dialogue | None = None
     _opening_turn: Tensor | None = None
 
     def __init__(self, cfg: DictConfig, trainer: Trainer | None = None) -> None:
-        options.check_multi_turn_options(cfg, is_saved=self._is_model_being_restored())
+        is_saved = self._is_model_being_restored()
+        options.check_multi_turn_options(cfg, is_saved=is_saved, nemo_has=loader_options())
+        if options.is_multi_turn(cfg) and not is_saved:
+            with open_dict(cfg := copy.deepcopy(cfg)):
+                cfg.setdefault(options.ENDS_TURNS, True)
         if has_multi_turn(EasyMagpieTTSModel):
             cfg = _with_options_set_aside(cfg)
         super().__init__(cfg=cfg, trainer=trainer)
@@ -70,9 +85,16 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
             )
         return super().load_state_dict(state_dict, strict)
 
+    def get_dataset(self, dataset_cfg: DictConfig, dataset_type: str) -> Any:
+        dataset = super().get_dataset(dataset_cfg, dataset_type)
+        contexts.let_manifest_dataset_mix_contexts(dataset)
+        return dataset
+
     def get_lhotse_dataloader(self, dataset_cfg: DictConfig, mode: str = "train") -> Any:
         if not self._is_multi_turn:
-            return super().get_lhotse_dataloader(dataset_cfg, mode)
+            loader = super().get_lhotse_dataloader(dataset_cfg, mode)
+            contexts.let_loader_mix_contexts(loader)
+            return loader
         config = copy.deepcopy(dataset_cfg.dataset)
         parts = [
             part
@@ -88,21 +110,28 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
     # Training and validation
 
     def training_step(self, batch: Batch, batch_idx: int) -> Any:
-        with self._conditioned_on_user(batch) as batch:
+        if self._is_multi_turn and not self.cfg.get(options.ENDS_TURNS):  # An older model learns it from here on.
+            with open_dict(self.cfg):
+                self.cfg[options.ENDS_TURNS] = True
+        with self._conditioned_on_user(batch, target_steps(self, batch)) as batch:
             return super().training_step(batch, batch_idx)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Any:
         with self._conditioned_on_user(batch) as batch:
-            output = super().validation_step(batch, batch_idx)
-        if self._is_multi_turn and self.run_val_inference:
+            output, dialogue = super().validation_step(batch, batch_idx), self._dialogue
+        if dialogue and dialogue.replies and dialogue.target_lengths is not None:
+            output |= dialogue.replies.counts(dialogue.target_lengths)
+        if self.run_val_inference:
             folder, stem = Path(self.trainer.log_dir, "val_audios"), f"rank{self.global_rank}_batch{batch_idx}"
             reports = [folder / f"{stem}_idx{row}_metrics.json" for row in range(len(batch["text"]))]
             similarity.keep_scores_with_context(output, reports, has_context(self, batch))
         return output
 
     def on_validation_epoch_end(self) -> None:
-        if self._is_multi_turn and self.run_val_inference:
+        if self.run_val_inference:
             similarity.share_score(self, self.validation_step_outputs)
+            if self._is_multi_turn:
+                replies.log_endings(self, self.validation_step_outputs)
         super().on_validation_epoch_end()
 
     def prepare_text_channel_embeddings(self, text: Tensor, text_lens: Tensor, delay: Tensor, **rest: Any) -> Any:
@@ -121,10 +150,15 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
         if dialogue and dialogue.user_channel is not None:
             heard = delayed(dialogue.user_channel, delay + 1, channel.shape[1])  # One more for the BOS slot.
             channel = channel + heard * within(lengths, channel.shape[1])[..., None]
-        if dialogue and options.multi_turn(self.cfg)["mask_user_on_loss"]:
-            if dialogue.batch.get("agent_mask") is None:
-                raise InputError("model.mask_user_on_loss needs `agent_mask`, [batch, steps], in every batch.")
-            dialogue.loss_mask = supervised_steps(dialogue.batch["agent_mask"], target_lengths, targets.shape[2])
+        if dialogue:
+            dialogue.target_lengths, agent_mask = target_lengths, dialogue.batch.get("agent_mask")
+            if options.multi_turn(self.cfg)["mask_user_on_loss"]:
+                if agent_mask is None:
+                    raise InputError("model.mask_user_on_loss needs `agent_mask`, [batch, steps], in every batch.")
+                dialogue.loss_mask = supervised_steps(agent_mask, target_lengths, targets.shape[2])
+            if agent_mask is not None:
+                ends = turn_ends(agent_mask, target_lengths, targets.shape[2])
+                targets = targets.masked_fill(ends[:, None], self.audio_eos_id)
         return channel, lengths, targets, target_lengths, *more
 
     def compute_loss(self, logits: Tensor, audio_codes: Tensor, audio_codes_lens: Tensor, **rest: Any) -> Any:
@@ -154,15 +188,22 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
         return audio[:, waited:], (lengths - waited).clamp(min=0)
 
     def infer_batch(self, batch: Batch, max_decoder_steps: int = 500, *args: Any, **kwargs: Any) -> Any:
-        """Stock's `infer_batch`, hearing the batch's user turns and keeping silent where `agent_mask` is false."""
+        """Stock's `infer_batch`, hearing the batch's user turns and replying where `agent_mask` turns true."""
+        is_validating = self._dialogue is not None
         if self._opening_turn is not None:
             steps = self._steps_of(self._opening_turn)
             batch = after_user_turn(batch, self._opening_turn, steps, pad_id=self.tokenizer.pad)
             max_decoder_steps += steps
-        elif self._dialogue:
+        elif is_validating:
             # Validation's fixed limit suits one utterance and would cut a conversation short.
             max_decoder_steps += batch["text"].shape[1]
         with torch.no_grad(), self._conditioned_on_user(batch) as batch:
+            if (dialogue := self._dialogue) and batch.get("agent_mask") is not None:
+                dialogue.silence = silent_step(self, batch["text"].device)
+                # Validation never ends a turn for the model, or it would hide one that cannot stop.
+                if is_validating or self.cfg.get(options.ENDS_TURNS):
+                    mask, steps = batch["agent_mask"], batch["text_lens"]
+                    dialogue.replies = Replies(mask, steps, dialogue.silence, self.audio_eos_id)
             return super().infer_batch(batch, max_decoder_steps, *args, **kwargs)
 
     def _prepare_streaming_input(self, state: Any, text_tokens: Tensor | None, *args: Any, **kwargs: Any) -> Any:
@@ -185,23 +226,25 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
     def _predict_audio_codes(self, state: Any) -> tuple[Tensor, Tensor]:
         sampled, likeliest = super()._predict_audio_codes(state)
         dialogue = self._dialogue
-        if not dialogue or dialogue.batch.get("agent_mask") is None or state.gt_audio_embeddings is not None:
+        if not dialogue or dialogue.silence is None or state.gt_audio_embeddings is not None:
             return sampled, likeliest
-        # Training fed the agent's silence back at these steps, and with `mask_user_on_loss` never taught it.
-        step = state.audio_steps[:, None] - 1  # Stock has counted the step in hand already.
-        waiting = at_steps(~dialogue.batch["agent_mask"].bool(), step) & (step < dialogue.batch["text_lens"][:, None])
-        if dialogue.silence is None:
-            dialogue.silence = silent_step(self, sampled.device)
+        step = state.audio_steps - 1  # Stock has counted the step in hand already.
+        if dialogue.replies:
+            return dialogue.replies.next_codes(step, state.finished, sampled, likeliest)
+        # A model that never learnt to end its turns is silenced wherever the mask is false.
+        waiting = at_steps(~dialogue.batch["agent_mask"].bool(), step[:, None])
+        waiting = waiting & (step < dialogue.batch["text_lens"])[:, None]
         return torch.where(waiting, dialogue.silence, sampled), torch.where(waiting, dialogue.silence, likeliest)
 
     @contextmanager
-    def _conditioned_on_user(self, batch: Batch) -> Iterator[Batch]:
+    def _conditioned_on_user(self, batch: Batch, steps: int | None = None) -> Iterator[Batch]:
+        """`steps`, if known, is how far the user is heard."""
         if UNCACHED_CONTEXT in batch:
             batch = with_all_contexts(self, batch)
         dialogue = self._dialogue
         # Validation generates from a copy of its batch, whose user is encoded already.
         if self._is_multi_turn and not (dialogue and dialogue.batch["text"] is batch["text"]):
-            heard = user_channel(self, batch) if options.conditions_on_user_speech(self.cfg) else None
+            heard = user_channel(self, batch, steps) if options.conditions_on_user_speech(self.cfg) else None
             dialogue = _Dialogue(batch, heard)
         with overridden(self, "_dialogue", dialogue):
             yield batch

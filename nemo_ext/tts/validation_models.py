@@ -1,9 +1,11 @@
 """Loading the models that judge generated speech, on the host."""
 
+import tarfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from nemo.collections.asr.models import ASRModel, EncDecSpeakerLabelModel
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
@@ -11,8 +13,24 @@ from nemo_ext.errors import InputError
 from nemo_ext.tts.options import Config, eval_model_sources
 
 
-def load_validation_models(config: Config) -> dict[str, Any]:
-    """What stock's `__init__` would load for `config`, in the same order, under stock's attribute names."""
+def load_validation_models(config: Config, trainer: Trainer | None = None) -> dict[str, Any]:
+    """What stock's `__init__` would load for `config`, in the same order, under stock's attribute names.
+
+    Given a `trainer`, every rank must call this. They take turns, since NeMo takes a half-downloaded file for whole.
+    """
+    if trainer is None or trainer.world_size == 1:
+        return _load(config)
+    # Nodes may share a cache, so the very first rank goes alone. Then the first of each other node, then the rest.
+    own_turn = 0 if trainer.global_rank == 0 else 1 if trainer.local_rank == 0 else 2
+    for _ in range(own_turn):
+        trainer.strategy.barrier()
+    models = _load(config)
+    for _ in range(2 - own_turn):
+        trainer.strategy.barrier()
+    return models
+
+
+def _load(config: Config) -> dict[str, Any]:
     sources = eval_model_sources(config)
     models: dict[str, Any] = dict.fromkeys(("_eval_asr_model", "whisper_processor", "whisper_model"))
     if config.get("use_multilingual_asr"):
@@ -35,8 +53,14 @@ def load_validation_models(config: Config) -> dict[str, Any]:
 
 def _load_nemo_model(kind: Any, role: str, source: str) -> torch.nn.Module:
     _refuse_missing_path(role, source)
-    load = kind.restore_from if Path(source).is_file() else kind.from_pretrained
-    model = load(source, map_location=torch.device("cpu"))
+    cpu = torch.device("cpu")
+    if Path(source).is_file():
+        model = kind.restore_from(source, map_location=cpu)
+    else:
+        try:
+            model = kind.from_pretrained(source, map_location=cpu)
+        except (tarfile.ReadError, EOFError):  # An interrupted download stays in NeMo's cache.
+            model = kind.from_pretrained(source, map_location=cpu, refresh_cache=True)
     if not isinstance(model, kind):
         raise InputError(
             f"model.eval_models.{role}: {source} is a {type(model).__name__}; it must be an {kind.__name__}."

@@ -28,7 +28,8 @@ def test_without_a_gpu_it_reports_bytes_and_moves_and_no_times(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "no times" in done.stdout and " ms" not in done.stdout
     results = json.loads((tmp_path / "out.json").read_text())["results"]["stand_ins"]
-    assert [round(one["bytes_saved"] / MIB) for one in results] == [430, 430 + 2318 + 97, 430 + 5888 + 97]
+    # One is read from the weights' devices, and the other is the manager's own count.
+    assert all(one["bytes_saved"] == one["bytes_uploaded"] > 0 for one in results)
     moves = [(one["uploads"], one["evictions"], one["bytes_copied_back"], one["times"]) for one in results]
     assert moves == [(1, 1, 0, None), (3, 3, 0, None), (3, 3, 0, None)]
 

@@ -17,6 +17,10 @@ NAMES = [
     (f"{_EMTTS}_preference_optimization", "EasyMagpieTTSModelOnlinePO._reference_model"),
     ("torch", "ops.aten._index_put_impl_"),
     ("torch", "ops.aten._unique2"),
+    ("torch.nn", "Module._compiled_call_impl"),
+    ("torch._dynamo", "OptimizedModule._orig_mod"),
+    ("torch", "ops.aten.add.Tensor._schema"),
+    ("transformers", "Qwen2Config._attn_implementation"),
     (_INFERENCE, "EasyMagpieTTSInferenceModel._predict_audio_codes"),
     (_INFERENCE, "EasyMagpieTTSInferenceModel._prepare_streaming_input"),
 ]

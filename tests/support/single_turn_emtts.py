@@ -22,8 +22,8 @@ def assets():
     return folder
 
 
-def build_model(kind=Stock, **options):
-    config = OmegaConf.to_container(single_turn.recipe_at(assets(), width=24, layers=1).model, resolve=True)
+def build_model(kind=Stock, *, layers=1, **options):
+    config = OmegaConf.to_container(single_turn.recipe_at(assets(), width=24, layers=layers).model, resolve=True)
     pl.seed_everything(0, verbose=False)
     return kind(OmegaConf.create(config | {"run_val_inference": False} | options))
 

@@ -1,12 +1,13 @@
-"""Conversations whose contexts differ in kind or are missing, and what validation makes of them."""
+"""Conversations and utterances whose contexts differ in kind or are missing, and what validation makes of them."""
 
 import json
 import os
 
 import numpy as np
 import pytest
+import soundfile
 import torch
-from lhotse import CutSet
+from lhotse import CutSet, Recording
 from nemo.collections.tts.models.easy_magpietts_inference import EasyMagpieTTSInferenceModel
 
 from nemo_ext import ExactEvaluation
@@ -18,7 +19,7 @@ from nemo_ext.tts.conversation_dataset import ConversationDataset
 from nemo_ext.tts.user_audio import with_all_contexts
 from tests.support.ranks import on_ranks
 from tests.support.tiny_emtts import MULTI_TURN, assets, build_model, loader, make_batch, make_trainer, with_user_turns
-from tests.tts.conversations import CODES, TURNS, conversation, recording
+from tests.tts.conversations import CODES, TURNS, UTTERANCE, conversation, recording
 
 
 def batch_of(model, cuts):
@@ -46,6 +47,33 @@ def test_one_batch_takes_a_context_as_audio_as_codes_and_none(tmp_path):
     assert raw.has_custom("context_audio")
 
 
+@pytest.mark.parametrize("form", ["shar", "manifest"])
+def test_a_single_turn_batch_takes_rows_with_and_without_a_context(tmp_path, form):
+    voice = np.random.default_rng(0).normal(0, 0.1, 1600).astype(np.float32)
+    soundfile.write(tmp_path / "voice.wav", voice, 16_000)
+    if form == "shar":
+        cuts = [conversation(tmp_path, UTTERANCE, name=name).drop_custom("context_codes") for name in ("raw", "bare")]
+        cuts[0].context_audio = Recording.from_file(tmp_path / "voice.wav")
+        (tmp_path / "shar").mkdir()
+        CutSet(cuts).to_shar(tmp_path / "shar", {"recording": "wav", "target_codes": "numpy"}, warn_unused_fields=False)
+        shar = {"shar_path": str(tmp_path / "shar"), "batch_size": 2, "shard_seed": 0}
+        data = {"use_lhotse": True, "volume_norm": False, "dataset": shar}
+    else:
+        bare = {"audio_filepath": "voice.wav", "duration": 0.1, "text": "hi"}
+        rows = [bare | {"context_audio_filepath": "voice.wav", "context_audio_duration": 0.1}, bare]
+        (tmp_path / "rows.json").write_text("\n".join(map(json.dumps, rows)))
+        meta = {"manifest_path": str(tmp_path / "rows.json"), "audio_dir": str(tmp_path), "feature_dir": None}
+        target = "nemo.collections.tts.data.text_to_speech_dataset.MagpieTTSDataset"
+        dataset = {"_target_": target, "dataset_meta": {"rows": meta}}
+        data = {"dataset": dataset, "dataloader_params": {"batch_size": 2, "num_workers": 0}}
+    with pytest.raises(AssertionError):
+        next(iter(build_model(validation_ds=data).val_dataloader()))
+    model = build_model(Ours, validation_ds=data)
+    batch = next(iter(model.val_dataloader()))
+    assert with_all_contexts(model, batch)["context_audio_codes_lens"].tolist() == [5, 0]
+    assert model.training_step(batch, 0).isfinite()
+
+
 def test_timestamps_in_the_agents_text_are_not_trained_on(tmp_path):
     model = build_model(Ours, **MULTI_TURN)
     stamped = [(*turn[:3], turn[3] and f"<|12|> {turn[3]} <|15|>") for turn in TURNS]
@@ -54,9 +82,10 @@ def test_timestamps_in_the_agents_text_are_not_trained_on(tmp_path):
     assert batch["raw_texts"] == ["hi bye"]
 
 
-def test_only_rows_with_a_context_have_a_speaker_similarity(tmp_path):
+@pytest.mark.parametrize("kind", [MULTI_TURN, {}], ids=["conversations", "utterances"])
+def test_only_rows_with_a_context_have_a_speaker_similarity(tmp_path, kind):
     def validate(batches, *callbacks):
-        model = build_model(Ours, run_val_inference=True, **MULTI_TURN)
+        model = build_model(Ours, run_val_inference=True, **kind)
         (metrics,) = make_trainer(tmp_path, callbacks=list(callbacks)).validate(model, loader(batches), verbose=False)
         return metrics
 

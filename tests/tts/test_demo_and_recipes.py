@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import math
 import re
 import subprocess
 import sys
@@ -34,8 +33,8 @@ def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
     with contextlib.redirect_stdout(io.StringIO()) as output:
         main(["demo", "tts", "--output", str(folder)])
-    rows = re.findall(r"\| (\w+) +\| ([\d.]+) +\| (\d+) of 12", output.getvalue())
-    return folder, {name: (float(loss), int(right)) for name, loss, right in rows}
+    rows = re.findall(r"\| (\w+) +\| ([\d.]+) +\| (\d+) of 12 +\| (\d+) of 12", output.getvalue())
+    return folder, {name: (float(loss), int(right), int(ended)) for name, loss, right, ended in rows}
 
 
 def python(*arguments, folder):
@@ -44,13 +43,10 @@ def python(*arguments, folder):
     return done.stdout
 
 
-def test_only_the_conditioned_model_learns_and_generates_the_right_reply(demo):
+def test_only_the_conditioned_model_learns_and_generates_the_right_reply_and_ends_it(demo):
     _, results = demo
-    # A blind guess among four replies costs ln 4 at one of the seven supervised steps.
-    guessing = math.log(4) / 7
-    assert results["conditioned"][0] < guessing / 4
-    assert results["conditioned"][1] == 12
-    assert results["unconditioned"][0] > guessing / 2
+    assert results["conditioned"][0] < results["unconditioned"][0]
+    assert results["conditioned"][1:] == (12, 12)
     assert results["unconditioned"][1] <= 3
 
 

@@ -7,12 +7,16 @@ import random
 import lightning.pytorch as pl
 import pytest
 import torch
+from nemo.collections.tts.modules.magpietts_inference.utils import ModelLoadConfig, load_easy_magpie_model
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.bench.emtts_counts import demands_of
 from nemo_ext.errors import InputError
+from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.testing.toy_tts.single_turn import ragged_batch
 from nemo_ext.tts.lean import lean_steps, why_not_lean
+from nemo_ext.tts.lean.generation import GENERATION_METHODS, LeanGeneration
+from nemo_ext.tts.stock import EasyMagpieTTSInferenceModel
 from tests.support import tiny_emtts
 from tests.support.single_turn_emtts import build_model, make_batch
 from tests.support.tiny_emtts import CONVERTER, MULTI_TURN, Stock
@@ -100,7 +104,7 @@ def test_the_local_transformer_sees_only_the_supervised_steps():
     model, rows = tiny_emtts.build_model(Ours, **MULTI_TURN, **LOCAL, mask_user_on_loss=True), []
     model.local_transformer.layers[0].norm_self.register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
     step_of(model, conversation(model))
-    assert rows == [6 + 3 + 2 * 2]  # The agent's steps, and the last two of each row.
+    assert rows == [6 + 3 + 3 + 2 * 2]  # The agent's steps, the end of each turn, and the last two of each row.
 
 
 def test_a_step_under_autocast_is_as_near_to_float32_as_stocks():
@@ -119,18 +123,26 @@ def test_a_step_under_autocast_is_as_near_to_float32_as_stocks():
 
 
 @pytest.mark.slow
-def test_a_step_syncs_at_most_ten_times_whatever_the_batch_size():
+def test_a_step_syncs_three_times_whatever_the_batch_size_and_once_more_to_corrupt_phonemes():
     model = stock_model()
 
-    def syncs(rows):
-        return [demands_of(lambda seed=seed: step_of(model, make(rows), seed)).host_syncs for seed in range(2)]
+    def syncs(rows, corruption=0.0):
+        batch = make_batch(model, rows, frames=9)
+        with overridden(model, "phoneme_corruption_batch_prob", corruption):
+            pl.seed_everything(0, verbose=False)
+            return demands_of(lambda: model.train().training_step(batch, 0).backward()).host_syncs
 
-    make = functools.cache(lambda rows: make_batch(model, rows, frames=9))
-    make(2), make(6)
-    assert min(syncs(6)) > max(syncs(2)) > 50
+    assert syncs(6) > syncs(2) > 50
     with lean_steps(model):
-        assert syncs(2) == syncs(6)
-        assert max(syncs(2)) <= 10 + 1  # `step_of` reads a random number.
+        assert (syncs(2), syncs(6), syncs(6, corruption=1.0)) == (3, 3, 4)
+
+
+def test_a_cached_conversations_step_syncs_twice():
+    model = tiny_emtts.build_model(Ours, **MULTI_TURN, **LOCAL, mask_user_on_loss=True)
+    batch = {key: value for key, value in conversation(model).items() if not key.startswith("user_audio")}
+    batch["user_turn_codes"], batch["user_turn_codes_lens"] = torch.ones(1, 2, 4, dtype=torch.long), torch.tensor([4])
+    batch["user_turn_codes_indices"] = torch.tensor([[1, 0, 4 * 320]])
+    assert demands_of(lambda: model.training_step(batch, 0).backward()).host_syncs == 2
 
 
 def test_outside_a_training_step_process_batch_returns_what_stocks_does():
@@ -167,6 +179,28 @@ def test_generation_gives_stocks_codes_and_draws_as_many_random_numbers(variant,
     expected = generated()
     with lean_steps(model):
         torch.testing.assert_close(generated(), expected, rtol=0, atol=0)
+
+
+def test_nemos_inference_script_gets_stocks_codes_from_the_lean_generation_with_fewer_syncs(tmp_path):
+    trained = hasty_model("the recipe")
+    trained.save_to(path := str(tmp_path / "model.nemo"))
+    model, _ = load_easy_magpie_model(
+        ModelLoadConfig(nemo_file=path, codecmodel_path=trained.cfg.codecmodel_path), "cpu"
+    )
+    assert type(model) is EasyMagpieTTSInferenceModel
+    batch, options = make_batch(model, frames=9), {"use_local_transformer_for_inference": True, "use_cfg": True}
+
+    def generated():
+        torch.manual_seed(0)
+        return model.infer_batch(batch, 7, **options).predicted_codes, model.do_tts("hello", max_steps=4)
+
+    def syncs():
+        return demands_of(lambda: model.infer_batch(batch, 4, **options, use_inference_mode=False)).host_syncs
+
+    expected, stocks_syncs, lean = generated(), syncs(), LeanGeneration(model)
+    vars(model).update({name: getattr(lean, name) for name in GENERATION_METHODS})
+    torch.testing.assert_close(generated(), expected, rtol=0, atol=0)
+    assert syncs() < stocks_syncs / 2
 
 
 def test_streaming_by_hand_leaves_stocks_state_after_every_step():

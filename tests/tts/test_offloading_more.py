@@ -39,14 +39,13 @@ def held_transducer(device):
 
 @pytest.mark.slow
 @on_second_device
-def test_a_transducers_graphs_never_outlive_the_weights_that_they_read(device):
+def test_a_held_transducer_captures_no_graphs_and_gets_them_back_afterwards(device):
     transducer, offloader = held_transducer(device)
     computer, (held,) = transducer.decoding.decoding.decoding_computer, offloader.validation_models
-    held.upload()
-    assert computer.cuda_graphs_mode is not None
-    computer.state = computer.full_graph = computer.separate_graphs = "captured"
-    held.evict()
-    assert (computer.state, computer.full_graph, computer.separate_graphs) == (None, None, None)
+    for _ in range(2):
+        held.upload()
+        assert computer.cuda_graphs_mode is None
+        held.evict()
     offloader.release()
     assert computer.cuda_graphs_mode is not None
 
@@ -58,7 +57,7 @@ def test_a_transducer_hears_the_same_after_its_weights_have_moved():
     for _ in range(3):
         held.upload()
         heard.append([hypothesis.text for hypothesis in transducer.transcribe(audio, verbose=False)])
-        assert transducer.decoding.decoding.decoding_computer.state is not None  # It did use a graph.
+        assert transducer.decoding.decoding.decoding_computer.state is None  # It captured no graph.
         held.evict()
         rubble += [torch.full_like(weight, torch.nan, device="cuda") for weight in transducer.parameters()]
     assert all(heard[0])

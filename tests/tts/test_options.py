@@ -4,11 +4,13 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.errors import InputError
 from nemo_ext.tts import options
 from nemo_ext.tts.batches import needs_codec
+from nemo_ext.tts.stock import loader_options
 from tests.support.tiny_emtts import MULTI_TURN, Stock, assets, build_model, loader, make_batch, make_trainer
 
 CODES = {"audio_codes": torch.zeros(1, 2, 3), "context_audio_codes": torch.zeros(1, 2, 0)}
@@ -52,11 +54,38 @@ def test_those_options_are_accepted_when_they_are_off():
         ({"eval_models": {"asr": 3}}, "model.eval_models.asr is 3; give a model name or a path"),
         ({**MULTI_TURN, "train_ds": {"use_lhotse": False}}, "set model.train_ds.use_lhotse=true"),
         ({"train_ds": {"load_normalized_text_percent": 0.5}}, "model.train_ds.load_normalized_text_percent"),
+        (
+            {"train_ds": {"dataset": {"context_audio_shuffle_batch_prob": 0.1}}},
+            "model.train_ds.dataset.context_audio_sh",
+        ),
+        ({"validation_ds": {"challenging_texts_path": "a.txt"}}, "model.validation_ds.challenging_texts_path"),
+        ({"recompute": "always"}, "model.recompute='always' is not valid"),
+        ({"activation_budget": "1GiB", "lean_steps": False}, "need the lean steps, but model.lean_steps is false"),
     ],
 )
 def test_a_bad_option_is_named(given, message):
     with pytest.raises(InputError, match=message):
         build_model(Ours, **given)
+
+
+def test_a_loaders_option_that_the_installed_nemo_has_is_accepted():
+    config = {"train_ds": {"dataset": {"context_audio_shuffle_batch_prob": 0.1}}}
+    options.check_multi_turn_options(config, nemo_has={"context_audio_shuffle_batch_prob"})
+    with pytest.raises(InputError):
+        options.check_multi_turn_options(config, nemo_has=loader_options())
+
+
+def test_a_decoder_whose_config_names_bfloat16_trains_in_float32_and_speaks_from_its_file(tmp_path):
+    AutoConfig.from_pretrained(assets() / "decoder", dtype="bfloat16").save_pretrained(tmp_path / "decoder")
+    given = {"transformer_hf_backend": str(tmp_path / "decoder"), "optim": {"_target_": "torch.optim.Adam", "lr": 1e-4}}
+    assert build_model(Stock, **given).decoder.norm.weight.dtype == torch.bfloat16
+    model = build_model(Ours, **given)
+    make_trainer(tmp_path, precision="bf16-mixed").fit(model, loader([make_batch()]))
+    assert (model.decoder.norm.weight != 1).all()
+    model.save_to(str(tmp_path / "model.nemo"))
+    restored = Ours.restore_from(str(tmp_path / "model.nemo"), map_location="cpu").eval()
+    torch.testing.assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert restored.do_tts("hi", use_local_transformer=False, temperature=0.0, max_steps=5)[1] > 0
 
 
 def test_conditioning_without_the_multi_turn_dataset_warns():

@@ -1,13 +1,18 @@
 """What the decoder is given in a multi-turn batch, in training and in generation."""
 
+import itertools
 from contextlib import contextmanager
 
 import pytest
 import soundfile
 import torch
+from omegaconf import open_dict
+from torch.nn.functional import one_hot
 
+from nemo_ext import ExactEvaluation
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.errors import InputError
+from nemo_ext.tts.options import ENDS_TURNS
 from nemo_ext.tts.stock import has_multi_turn
 from tests.support.simulated_device_or_cuda import on_second_device
 from tests.support.tiny_emtts import (
@@ -147,7 +152,7 @@ def test_generation_gives_the_decoder_what_training_does(tmp_path, variant, use_
         torch.testing.assert_close(generated[index, first:end], expected[index, first:end])
 
 
-def test_mask_user_on_loss_averages_over_the_agents_steps_and_the_ending(tmp_path):
+def test_mask_user_on_loss_averages_over_the_agents_steps_and_an_eos_after_each_turn(tmp_path):
     model = build_model(Ours, **MULTI_TURN, mask_user_on_loss=True)
     batch = conversation(model)
     with recording(model.final_proj, lambda _, output: output) as logits:
@@ -156,8 +161,9 @@ def test_mask_user_on_loss_averages_over_the_agents_steps_and_the_ending(tmp_pat
     log_probs = logits[0].double().unflatten(2, (2, -1)).log_softmax(dim=3)
     terms = []
     for row, frames in enumerate(batch["audio_codes_lens"].tolist()):
-        for step in {*batch["agent_mask"][row].nonzero().flatten().tolist(), frames - 1, frames}:
-            targets = [model.audio_eos_id] * 2 if step == frames else batch["audio_codes"][row, :, step]
+        ends = {*((6, 11), (6,))[row], frames}
+        for step in {*batch["agent_mask"][row].nonzero().flatten().tolist(), frames - 1, *ends}:
+            targets = [model.audio_eos_id] * 2 if step in ends else batch["audio_codes"][row, :, step]
             terms += [-log_probs[row, step, codebook, target] for codebook, target in enumerate(targets)]
     assert loss == pytest.approx(torch.stack(terms).mean().item(), rel=1e-6)
 
@@ -166,11 +172,11 @@ def test_the_local_transformers_loss_is_masked_too_and_a_full_mask_changes_nothi
     options = {**MULTI_TURN, "local_transformer_type": "autoregressive", "local_transformer_hidden_dim": 32}
     plain, masked = build_model(Ours, **options), build_model(Ours, **options, mask_user_on_loss=True)
     batch = conversation(plain)
-    expected = validate(plain, batch, tmp_path)
     everything = batch | {"agent_mask": torch.ones_like(batch["agent_mask"])}
+    expected = validate(plain, everything, tmp_path)
     assert validate(masked, everything, tmp_path) == pytest.approx(expected, rel=1e-6)
     key = "val/local_transformer_loss"
-    assert validate(masked, batch, tmp_path)[key] != pytest.approx(expected[key], rel=1e-4)
+    assert validate(masked, batch, tmp_path)[key] != pytest.approx(validate(plain, batch, tmp_path)[key], rel=1e-4)
 
 
 def test_mask_user_on_loss_without_a_mask_is_refused(tmp_path):
@@ -178,22 +184,62 @@ def test_mask_user_on_loss_without_a_mask_is_refused(tmp_path):
         validate(build_model(Ours, **MULTI_TURN, mask_user_on_loss=True), make_batch(), tmp_path)
 
 
-def test_generation_is_silent_exactly_where_the_agent_does_not_speak():
-    model = build_model(Ours, generated_steps=20, **MULTI_TURN).eval()
-    model.final_proj.bias.data.view(2, -1)[:, 7] = 100  # Left alone, it says code 7 for ever.
-    batch = conversation(model) | {"context_audio_codes_lens": torch.tensor([8, 8])}
-    codes = model.infer_batch(batch, temperature=0.0).predicted_codes
-    silence, _ = model._codec_helper.audio_to_codes(torch.zeros(1, 40 * HOP), torch.tensor([40 * HOP]))
-    assert torch.equal(codes, torch.where(batch["agent_mask"][:, None, :20], 7, silence[:, :, [20]]))
+def scripted(model, eos_steps):
+    """`model` says code 7, except for an EOS at each of `eos_steps`. Every row must start speaking at once."""
+    steps = itertools.count()
+
+    def logits(_, __, output):
+        if output.dim() > 2:  # Not a generated step.
+            return output
+        token = model.audio_eos_id if next(steps) in eos_steps else 7
+        return 100 * one_hot(torch.full((len(output), 2), token), output.shape[1] // 2).flatten(1).float()
+
+    model.final_proj.register_forward_hook(logits)
+    return model.eval(), conversation(model) | {"context_audio_codes_lens": torch.tensor([8, 8])}
 
 
-@pytest.mark.slow
-def test_validation_generates_a_long_conversation_to_its_end(tmp_path):
-    model = build_model(Ours, generated_steps=None, run_val_inference=True, **MULTI_TURN)
-    model.final_proj.bias.data.view(2, -1)[:, model.audio_eos_id] = 100  # It ends as soon as it is free to.
-    batch = make_batch(rows=1, frames=340) | {"text": torch.full((1, 340), 5), "text_lens": torch.tensor([340])}
-    validate(model, batch | {"agent_mask": torch.zeros(1, 340)}, tmp_path)
-    assert soundfile.info(tmp_path / "val_audios" / "rank0_batch0_idx0.wav").frames == 340 * HOP
+def silence_of(model):
+    return model._codec_helper.audio_to_codes(torch.zeros(1, 40 * HOP), torch.tensor([40 * HOP]))[0][:, :, [20]]
+
+
+def test_a_reply_starts_where_the_mask_does_and_lasts_until_the_models_own_eos():
+    model, batch = scripted(build_model(Ours, generated_steps=40, **MULTI_TURN), eos_steps=(1, 5, 6, 14))
+    output = model.infer_batch(batch, temperature=0.0)
+    assert output.predicted_codes_lens.tolist() == [14, 5]  # Each row ends with its last reply.
+    speaking = torch.tensor([step in (3, 4, *range(8, 14)) for step in range(14)])
+    assert torch.equal(output.predicted_codes[:1], torch.where(speaking, 7, silence_of(model)))
+
+
+def test_a_row_in_which_the_agent_never_speaks_is_silent_for_its_length():
+    model, batch = scripted(build_model(Ours, generated_steps=40, **MULTI_TURN), eos_steps=())
+    output = model.infer_batch(batch | {"agent_mask": torch.zeros(2, 24)}, temperature=0.0)
+    assert output.predicted_codes_lens.tolist() == [24, 23]
+    assert torch.equal(output.predicted_codes[:1], silence_of(model).expand(-1, -1, 24))
+
+
+def test_a_model_saved_before_turns_had_ends_is_silenced_by_the_mask_until_it_trains_again(tmp_path):
+    old = build_model(Ours, **MULTI_TURN)
+    with open_dict(old.cfg):
+        del old.cfg[ENDS_TURNS]
+    old.save_to(str(tmp_path / "old.nemo"))
+    model, batch = scripted(Ours.restore_from(str(tmp_path / "old.nemo"), map_location="cpu"), eos_steps=())
+    codes = model.infer_batch(batch, 20, temperature=0.0).predicted_codes
+    assert torch.equal(codes, torch.where(batch["agent_mask"][:, None, :20], 7, silence_of(model)))
+    model.training_step(batch, 0)
+    model.save_to(str(tmp_path / "new.nemo"))
+    assert Ours.restore_from(str(tmp_path / "new.nemo"), return_config=True)[ENDS_TURNS]
+
+
+@pytest.mark.parametrize(
+    ("eos_steps", "callbacks", "ended", "steps"),
+    [((), [], 0, 27 + 27), ((6, 11), [], 3, 9), ((6,), [ExactEvaluation], 2, 3 + 22 + 3)],
+)
+def test_validation_says_how_many_replies_ended_and_how_long_they_were(tmp_path, eos_steps, callbacks, ended, steps):
+    model, batch = scripted(build_model(Ours, run_val_inference=True, **MULTI_TURN), eos_steps)  # For 6 + 24 steps.
+    model.cfg[ENDS_TURNS] = False  # Validation does not spare an older model.
+    trainer = make_trainer(tmp_path, callbacks=[callback() for callback in callbacks])
+    (metrics,) = trainer.validate(model, loader([batch]), verbose=False)
+    assert (metrics["val/replies_ended"], metrics["val/reply_length_ratio"]) == pytest.approx((ended / 3, steps / 9))
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])

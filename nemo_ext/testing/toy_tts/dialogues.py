@@ -1,12 +1,14 @@
 """A toy dialogue task: the user hums one of four tones, and the agent must answer with the next one.
 
-The text is the same in every dialogue, so only the user's audio tells the right reply.
+The text is the same in every dialogue, so only the user's audio tells the right reply. The dialogues are as
+awkward as real ones: they have several exchanges, pauses and overlaps, and some open with a user who says nothing.
 """
 
 import io
-import itertools
+import json
+import random
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
@@ -20,9 +22,27 @@ from nemo_ext.tts.options import conditions_on_user_speech
 from nemo_ext.tts.stock import AudioCodecModel
 
 TONES = (200, 350, 500, 650)  # Hz. Whole periods fit in a frame, so every frame of a tone gets the same code.
+TONE_NAMES = ("do", "re", "mi", "fa")
 REPLY_TEXT = "yes"
 REPLY_FRAMES = 6
 _FRAME_SECONDS = SAMPLES_PER_FRAME / SAMPLE_RATE
+_SPEAKERS = ("user", "agent")  # In the order of their channels.
+_OPENING_TONE = 0  # What the agent hums to a user who has said nothing.
+_DIALOGUES = {"train": 200, "validation": 8}
+_MOST_FRAMES = 10 * REPLY_FRAMES  # Where a reply that does not end is stopped.
+
+
+class Answer(NamedTuple):
+    asked: int
+    heard: int | None
+    frames: int
+
+
+class _Turn(NamedTuple):
+    speaker: str
+    tone: int
+    start: int  # In frames, as is the next.
+    end: int
 
 
 def right_reply(asked: int) -> int:
@@ -48,17 +68,39 @@ def write_task(folder: Path, *, seed: int = 0) -> None:
     """Write all that `conf/tts/tiny.yaml` needs: the tiny models, and dialogues with cached codes as lhotse Shar."""
     torch.manual_seed(seed)
     codec = _codec_for_tones()
-    write_models(folder, codec)
-    for split, question_frames in (("train", (3, 4, 5, 6, 7) * 2), ("validation", (5,))):
-        kinds = enumerate(itertools.product(range(len(TONES)), question_frames))
-        cuts = [_dialogue(f"{split}-{index}", asked, frames, codec) for index, (asked, frames) in kinds]
+    write_models(folder, codec, decoder_layers=2)
+    # Encoded apart: the codec looks ahead, so the silence before a reply would otherwise give the reply away.
+    sounds = [*(hum(tone, 3) for tone in range(len(TONES))), torch.zeros(3 * SAMPLES_PER_FRAME)]
+    codes = np.stack([_codes_of(sound, codec)[:, 1] for sound in sounds], axis=1)
+    rng = random.Random(seed)
+    for split, count in _DIALOGUES.items():
+        cuts = [_dialogue(f"{split}-{index}", *_script(rng), codes) for index in range(count)]
         (folder / split).mkdir(exist_ok=True)
         fields = {"recording": "wav", "target_codes": "numpy", "context_codes": "numpy"}
         CutSet.from_cuts(cuts).to_shar(folder / split, fields=fields)
 
 
-def ask(model: Any, folder: Path, rounds: int = 3) -> list[tuple[int, int | None]]:
-    """Hum each tone to `model` `rounds` times. Returns (tone asked, tone heard back) and leaves audio in `folder`."""
+def write_raw_audio(folder: Path, *, seed: int = 0) -> None:
+    """Input for `nemo-ext cache-codes`: a manifest of each tone under its name, and cuts of stereo dialogues."""
+    folder.mkdir()
+    rows = []
+    for tone, name in enumerate(TONE_NAMES):
+        soundfile.write(folder / f"{name}.wav", hum(tone, REPLY_FRAMES).numpy(), SAMPLE_RATE)
+        rows.append({"audio_filepath": f"{name}.wav", "duration": REPLY_FRAMES * _FRAME_SECONDS, "text": name})
+    (folder / "utterances.json").write_text("".join(f"{json.dumps(row)}\n" for row in rows * 2))
+
+    rng, cuts = random.Random(seed), []
+    for index in range(_DIALOGUES["train"]):
+        turns, frames = _script(rng)
+        path = folder.absolute() / f"dialogue-{index}.wav"
+        soundfile.write(path, np.stack([_audio(turns, frames, who) for who in _SPEAKERS], axis=1), SAMPLE_RATE)
+        cuts.append(Recording.from_file(path).to_cut())
+        cuts[-1].supervisions = _supervisions(path.stem, turns, stereo=True)
+    CutSet(cuts).to_file(folder / "dialogues.jsonl")
+
+
+def ask(model: Any, folder: Path, rounds: int = 3) -> list[Answer]:
+    """Hum each tone to `model` `rounds` times, and leave the audio in `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     context = folder / "context.wav"
     soundfile.write(context, np.zeros(SAMPLE_RATE), SAMPLE_RATE)
@@ -74,12 +116,12 @@ def ask(model: Any, folder: Path, rounds: int = 3) -> list[tuple[int, int | None
             use_cfg=False,
             use_local_transformer=False,
             temperature=0.0,
-            max_steps=2 * REPLY_FRAMES,
+            max_steps=_MOST_FRAMES,
             **user_turn,
         )
         reply = audio[0, : lengths[0]].float().cpu()
         soundfile.write(folder / f"{index}-agent.wav", reply.numpy(), SAMPLE_RATE)
-        answers.append((asked, tone_heard(reply)))
+        answers.append(Answer(asked, tone_heard(reply), len(reply) // SAMPLES_PER_FRAME))
     return answers
 
 
@@ -100,27 +142,59 @@ def _codec_for_tones(steps: int = 150) -> AudioCodecModel:
     return codec
 
 
-def _dialogue(name: str, asked: int, frames: int, codec: AudioCodecModel) -> Cut:
-    user = torch.cat([hum(asked, frames), torch.zeros(REPLY_FRAMES * SAMPLES_PER_FRAME)])
+def _script(rng: random.Random) -> tuple[list[_Turn], int]:
+    """The turns of one dialogue, and its length in frames. A negative wait is an overlap."""
+    turns: list[_Turn] = []
+    now = rng.choice((0, 0, 1, 3))
+    for exchange in range(rng.randint(1, 3)):
+        if exchange:
+            now += rng.randint(-1, 6)
+        if not exchange and rng.random() < 0.1:
+            tone = _OPENING_TONE
+        else:
+            question = _Turn("user", rng.randrange(len(TONES)), now, now + rng.randint(3, 7))
+            turns.append(question)
+            tone, now = right_reply(question.tone), question.end + rng.choice((-1, 0, 0, 1, 3))
+        turns.append(_Turn("agent", tone, now, now + REPLY_FRAMES))
+        now += REPLY_FRAMES
+    return turns, now + rng.randint(5, 15)
+
+
+def _dialogue(name: str, turns: list[_Turn], frames: int, codes: np.ndarray) -> Cut:
+    """`codes`, `[codebooks, sounds]`, are those of a frame of each tone, and then of silence."""
+    silence = codes[:, [-1] * frames]
+    agent = silence.copy()
+    for turn in turns:
+        if turn.speaker == "agent":
+            agent[:, turn.start : turn.end] = codes[:, [turn.tone]]
     wave = io.BytesIO()
-    soundfile.write(wave, user.numpy(), SAMPLE_RATE, format="WAV")
+    soundfile.write(wave, _audio(turns, frames, "user"), SAMPLE_RATE, format="WAV")
     cut = Recording.from_bytes(wave.getvalue(), name).to_cut()
-    cut.supervisions = [
-        SupervisionSegment(f"{name}-user", name, 0, frames * _FRAME_SECONDS, speaker="user"),
+    cut.supervisions = _supervisions(name, turns, stereo=False)
+    return cut.attach_tensor("target_codes", agent).attach_tensor("context_codes", silence[:, :REPLY_FRAMES])
+
+
+def _audio(turns: list[_Turn], frames: int, who: str) -> np.ndarray:
+    audio = torch.zeros(frames * SAMPLES_PER_FRAME)
+    for speaker, tone, start, end in turns:
+        if speaker == who:
+            audio[start * SAMPLES_PER_FRAME : end * SAMPLES_PER_FRAME] = hum(tone, end - start)
+    return audio.numpy()
+
+
+def _supervisions(name: str, turns: list[_Turn], *, stereo: bool) -> list[SupervisionSegment]:
+    return [
         SupervisionSegment(
-            f"{name}-agent",
+            f"{name}-{index}",
             name,
-            frames * _FRAME_SECONDS,
-            REPLY_FRAMES * _FRAME_SECONDS,
-            speaker="agent",
-            text=REPLY_TEXT,
-        ),
+            start * _FRAME_SECONDS,
+            (end - start) * _FRAME_SECONDS,
+            channel=_SPEAKERS.index(speaker) if stereo else 0,
+            speaker=speaker,
+            text=REPLY_TEXT if speaker == "agent" else None,
+        )
+        for index, (speaker, _, start, end) in enumerate(turns)
     ]
-    # Encoded apart: the codec looks ahead, so the silence before a reply would otherwise give the reply away.
-    silence = _codes_of(torch.zeros_like(user), codec)[:, [REPLY_FRAMES // 2] * frames]
-    reply = _codes_of(hum(right_reply(asked), REPLY_FRAMES + 2), codec)[:, 1:-1]
-    cut = cut.attach_tensor("target_codes", np.concatenate([silence, reply], axis=1))
-    return cut.attach_tensor("context_codes", silence)
 
 
 @torch.no_grad()

@@ -24,7 +24,7 @@ _ASR_MODULES = "nemo.collections.asr.modules."
 _FEATURES = 16
 
 
-def write_models(folder: Path, codec: AudioCodecModel | None = None) -> None:
+def write_models(folder: Path, codec: AudioCodecModel | None = None, *, decoder_layers: int = 1) -> None:
     """Write what `conf/tts/tiny.yaml` looks for under `assets`: a codec, two validation models and a decoder config."""
     folder.mkdir(parents=True, exist_ok=True)
     (tiny_codec() if codec is None else codec).save_to(str(folder / "codec.nemo"))
@@ -34,7 +34,7 @@ def write_models(folder: Path, codec: AudioCodecModel | None = None) -> None:
         vocab_size=8,
         hidden_size=32,
         intermediate_size=64,
-        num_hidden_layers=1,
+        num_hidden_layers=decoder_layers,
         num_attention_heads=2,
         num_key_value_heads=2,
     ).save_pretrained(folder / "decoder")

@@ -50,10 +50,12 @@ def recipe_at(folder: Path, *, width: int, layers: int) -> DictConfig:
     return recipe
 
 
-def ragged_batch(model: Any, rows: int, *, frames: int, context_frames: int, seed: int = 0) -> dict[str, Any]:
-    """Cached codes whose lengths fall evenly from `frames` to 40% of it, so that 30% of the batch is padding."""
+def ragged_batch(
+    model: Any, rows: int, *, frames: int, context_frames: int, shortest: float = 0.4, seed: int = 0
+) -> dict[str, Any]:
+    """Cached codes whose lengths fall evenly from `frames` to the share `shortest` of it: by default 30% padding."""
     generator = torch.Generator().manual_seed(seed)
-    lengths = torch.linspace(frames, 0.4 * frames, rows).int()
+    lengths = torch.linspace(frames, shortest * frames, rows).int()
     ids = model.phoneme_tokenizer
 
     def drawn(limit: int, lengths: torch.Tensor, *middle: int) -> torch.Tensor:

@@ -12,6 +12,16 @@ from nemo_ext.tts.lean.local_transformer import sampled_codes
 from nemo_ext.tts.stock import LocalTransformerType, StreamingState
 from nemo_ext.tts.timeline import at_steps
 
+# All that NeMo's `EasyMagpieTTSInferenceModel` needs replaced. It has no training or validation step.
+GENERATION_METHODS = (
+    "infer_batch",
+    "prepare_context_tensors",
+    "embed_text_tokens",
+    "streaming_step",
+    "_prepare_streaming_input",
+    "_predict_audio_codes",
+)
+
 
 class _Phases(NamedTuple):
     """Which rows read their context, predict a phoneme, and predict audio at this step."""

@@ -27,6 +27,10 @@ class LeanInputs:
         self._wrappers = wrappers or {}
         self._spellings: Spellings | None = None
 
+    @property
+    def _trims_context(self) -> bool:
+        return True
+
     def embed_text_tokens(
         self, text_tokens: Tensor, text_lens: Tensor | None = None, disable_cas_embedding: bool = False
     ) -> Tensor:
@@ -72,9 +76,11 @@ class LeanInputs:
         if model.task_embedding is not None:
             mode = training_mode or model.training_modes[0]
             parts.insert(0, (model.task_embedding(ones * mode.mode_idx), ones[:, 0]))
-        context, lengths = joined(parts)
+        context, lengths = joined(parts, trim=self._trims_context)
         if dropout_conditional_input:
-            context = model.embed_text_tokens(ones * model.cfg_unk_token_id, None, plain).expand_as(context)
+            # Stock fills every row as far as the longest one goes.
+            filled = within(lengths.max().expand_as(lengths), context.shape[1])
+            context = model.embed_text_tokens(ones * model.cfg_unk_token_id, None, plain) * filled[..., None]
         return context, lengths, codes, steps
 
     def _stock(self, name: str) -> Callable[..., Any]:

@@ -9,12 +9,15 @@ from nemo_ext.tts.stock import EasyMagpieTTSModel
 _LARGEST_LOGIT = 100.0  # Stock's limit.
 
 
-def teacher_forced_logits(model: EasyMagpieTTSModel, hidden: Tensor, codes: Tensor) -> Tensor:
+def teacher_forced_logits(
+    model: EasyMagpieTTSModel, hidden: Tensor, codes: Tensor, recomputed_layers: int = 0
+) -> Tensor:
     """`[steps, codebooks * tokens]`, from the decoder's `[steps, width]` and the true `[steps, codebooks]`."""
     # The last code is no one's input.
     known = [_embedded(model, index, column) for index, column in enumerate(codes.long().unbind(dim=1)[:-1])]
     inputs = model.local_transformer_in_projection(torch.stack([hidden, *known], dim=1))
-    outputs = model.local_transformer_audio_out_projection(CausalPass(model.local_transformer)(inputs))
+    outputs = CausalPass(model.local_transformer)(inputs, recomputed_layers)
+    outputs = model.local_transformer_audio_out_projection(outputs)
     heads = zip(model.local_transformer_out_projections, outputs.unbind(dim=1), strict=True)
     return torch.cat([head(output) for head, output in heads], dim=1)
 

@@ -13,7 +13,10 @@ from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.tts.batches import Batch
 from nemo_ext.tts.lean.inputs import LeanInputs
 from nemo_ext.tts.lean.local_transformer import teacher_forced_logits
+from nemo_ext.tts.lean.recompute import Recomputation
 from nemo_ext.tts.timeline import at_steps, delayed, within
+
+_TAKE_READY_MASKS = ("qwen2", "qwen3")  # Their `attention_mask` may be a mask for each type of layer.
 
 
 @dataclass
@@ -21,6 +24,7 @@ class _Step:
     """What one training step's methods tell each other, since stock passes nothing of ours between them."""
 
     text_width: int
+    recomputation: Recomputation
     latest_start: int = 0  # No channel starts later.
     phoneme_targets: int = 0
     audio_targets: int = 0
@@ -36,11 +40,16 @@ class LeanTraining(LeanInputs):
 
     _step: _Step | None = None
 
+    @property
+    def _trims_context(self) -> bool:
+        return self._step is None
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         with (
-            overridden(self, "_step", _Step(text_width=batch["text"].shape[1])),
+            Recomputation(self.model) as recomputation,
+            overridden(self, "_step", _Step(batch["text"].shape[1], recomputation)),
             overridden(self.model, "_lt_helper", SimpleNamespace(compute_logits=self._local_logits)),
-            overridden(self.model, "forward", functools.partial(_trimmed, self.model.forward)),
+            overridden(self.model, "forward", functools.partial(self._decode, self.model.forward)),
             self._spelled_once(batch["text"], batch["context_text_tokens"]),
         ):
             return self._stock("training_step")(batch, batch_idx)
@@ -100,7 +109,7 @@ class LeanTraining(LeanInputs):
         if target_lens is not step.audio_target_lengths:
             offsets = torch.arange(step.phoneme_targets, device=context_lens.device)
             return at_steps(sequence_embeddings, context_lens[:, None] + offsets)
-        rows, steps = step.supervised = self._audio_mask(target_lens, step.audio_targets).nonzero(as_tuple=True)
+        rows, steps = step.supervised
         return sequence_embeddings[rows, context_lens[rows] + steps][None]
 
     def compute_loss(self, logits: Tensor, audio_codes: Tensor, audio_codes_lens: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,6 +125,16 @@ class LeanTraining(LeanInputs):
     ) -> tuple[Tensor, Tensor]:
         mask = within(phoneme_tokens_lens, phoneme_tokens.shape[2])
         return self._masked_loss(logits, phoneme_tokens, mask), mask
+
+    def _decode(self, forward: Callable[..., Any], inputs_embeds: Tensor, attention_mask: Tensor) -> Any:
+        step = self._step
+        assert step is not None and step.audio_target_lengths is not None
+        step.supervised = self._audio_mask(step.audio_target_lengths, step.audio_targets).nonzero(as_tuple=True)
+        # The channels are as wide as they could be; the decoder gets only the steps that some row uses.
+        inputs = inputs_embeds[:, : attention_mask.shape[1]].contiguous()
+        heads = {"audio_steps": len(step.supervised[0]), "phoneme_steps": len(inputs) * step.phoneme_targets}
+        with step.recomputation.in_decoder(**heads):
+            return forward(inputs_embeds=inputs, attention_mask=_mask_for(self.model.decoder, attention_mask))
 
     def _channel(
         self, embedded: Tensor, lengths: Tensor, delay: Tensor, dropped: bool = False
@@ -135,7 +154,9 @@ class LeanTraining(LeanInputs):
         return codes.transpose(1, 2)[self._step.supervised]
 
     def _local_logits(self, hidden: Tensor, codes: Tensor, targets_offset_by_one: bool) -> Tensor:
-        return teacher_forced_logits(self.model, hidden.squeeze(0), self._supervised(codes))[None]
+        assert self._step is not None
+        recomputed = self._step.recomputation.local_layers
+        return teacher_forced_logits(self.model, hidden.squeeze(0), self._supervised(codes), recomputed)[None]
 
     def _masked_loss(self, logits: Tensor, codes: Tensor, mask: Tensor) -> Tensor:
         return (self._step_losses(logits, codes.transpose(1, 2)) * mask).sum() / mask.sum()
@@ -146,6 +167,16 @@ class LeanTraining(LeanInputs):
         return losses.view(codes.shape).mean(dim=-1)
 
 
-def _trimmed(forward: Callable[..., Any], inputs_embeds: Tensor, attention_mask: Tensor) -> Any:
-    """The channels are as wide as they could be; the decoder gets only the steps that some row uses."""
-    return forward(inputs_embeds=inputs_embeds[:, : attention_mask.shape[1]], attention_mask=attention_mask)
+def _mask_for(decoder: Any, padding_mask: Tensor) -> Tensor | dict[str, None]:
+    """Under a causal mask, padding on the right reaches no valid step, so a decoder that lets us needs no mask.
+
+    That spares the host syncs with which Transformers inspects one, and lets a GPU use flash attention.
+    """
+    config = decoder.config
+    is_plainly_causal = (
+        getattr(config, "model_type", None) in _TAKE_READY_MASKS
+        and set(getattr(config, "layer_types", None) or ()) == {"full_attention"}
+        and config._attn_implementation == "sdpa"
+        and getattr(config, "is_causal", True)
+    )
+    return {"full_attention": None} if is_plainly_causal else padding_mask
