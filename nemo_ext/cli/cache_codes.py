@@ -10,7 +10,12 @@ from nemo_ext.cli._shared import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, metavar="INPUT", help="a NeMo manifest, lhotse cuts, or a Shar folder")
+    parser.add_argument(
+        "input",
+        type=Path,
+        metavar="INPUT",
+        help="NeMo manifests, lhotse cuts or Shar folders: a or a,b",
+    )
     parser.add_argument("output", type=Path, metavar="OUTPUT", help="a new or empty folder")
     parser.add_argument("--codec", type=Path, required=True, help="the .nemo file that model.codecmodel_path names")
     parser.add_argument("--shard-size", type=positive, default=1000, help="cuts in a shard (default: %(default)s)")

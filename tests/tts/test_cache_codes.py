@@ -1,8 +1,13 @@
 """`nemo-ext cache-codes`, against the codec run on each recording alone."""
 
 import functools
+import itertools
 import json
-import pathlib
+import os
+import random
+import shutil
+import signal
+import sys
 
 import numpy as np
 import pytest
@@ -15,8 +20,10 @@ from nemo.collections.tts.models import AudioCodecModel
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.cli.main import main
 from nemo_ext.errors import InputError
+from nemo_ext.tools.cache_codes import command
 from nemo_ext.tts.batches import needs_codec
 from nemo_ext.tts.conversation_dataset import ConversationDataset
+from tests.support.stopping import SIGNALS, disk_full_at, run_with_forks, signal_at
 from tests.support.tiny_emtts import MULTI_TURN, Stock, assets, build_model, make_trainer
 from tests.tts.conversations import AGENT_AUDIO, RATE, USER_AUDIO, conversation
 
@@ -34,6 +41,11 @@ def codec():
 
 def alone(audio):
     return codec().encode(audio=torch.from_numpy(audio)[None], audio_len=torch.tensor([len(audio)]))[0][0].tolist()
+
+
+def padded(audio):
+    """As NeMo's datasets pad a target."""
+    return np.pad(audio, (0, 320 - len(audio) % 320))
 
 
 def loud(audio):
@@ -69,7 +81,7 @@ def test_a_manifests_codes_are_those_of_each_recording_alone_and_stock_trains_on
     assert run(manifest, tmp_path / "shar", "--shard-size", "5", *batching) == 0
     cuts = list(CutSet.from_shar(in_dir=tmp_path / "shar"))
     expected = [alone(loud(noise(index))) for index in range(len(LENGTHS))]
-    assert [cut.target_codes.load().tolist() for cut in cuts] == expected
+    assert [cut.target_codes.load().tolist() for cut in cuts] == [alone(padded(loud(noise(i)))) for i in range(7)]
     assert [cut.context_codes.load().tolist() for cut in cuts[1:]] == expected[:-1]
     assert (cuts[0].supervisions[0].text, cuts[0].supervisions[0].context_text) == ("007", "calm")
     trainer = make_trainer(tmp_path)
@@ -83,7 +95,7 @@ def test_recordings_of_one_length_share_a_batch(manifest, tmp_path, monkeypatch)
         AudioCodecModel, "encode", lambda self, **given: sizes.append(len(given["audio"])) or encode(self, **given)
     )
     run(manifest, tmp_path / "shar", "--batch-duration", "1")
-    assert sorted(sizes) == [1, 2, 2, 3, 5]  # 16 frames fit three times in a second, and 10 five times.
+    assert sorted(sizes) == [1, 1, 1, 2, 3, 5]  # 16 frames fit three times in a second, and 10 five times.
 
 
 @pytest.mark.parametrize("form", ["cuts", "shar"])
@@ -103,7 +115,7 @@ def test_cached_conversations_train_as_raw_ones_do_without_the_codec(tmp_path, f
     model = build_model(Ours, **MULTI_TURN, frame_stacking_factor=2, train_ds=data(tmp_path / "shar", 1))
     cached = next(iter(model.train_dataloader()))
     raw = ConversationDataset.for_model(model, volume_norm=False, mode="train")[cuts]
-    assert cached["audio_codes"][0].tolist() == alone(raw["audio"][0, :RATE].numpy())
+    assert cached["audio_codes"][0].tolist() == alone(raw["audio"][0].numpy())
     assert cached["user_turn_codes"].tolist() == [alone(turn.numpy()) for turn in raw["user_audio_turn_splitted"]]
     mixed = {key: value for key, value in cached.items() if not key.startswith("user_turn_codes")}
     mixed |= {key: value for key, value in raw.items() if key.startswith("user_audio")}
@@ -119,7 +131,7 @@ def test_a_cropped_cut_falls_back_on_its_audio_or_says_that_it_has_none(tmp_path
     CutSet([talk, talk.truncate(offset=0.1)]).to_file(tmp_path / "cuts.jsonl")
     run(tmp_path / "cuts.jsonl", tmp_path / "shar", "--no-volume-norm")
     whole, later = CutSet.from_shar(in_dir=tmp_path / "shar")
-    assert later.target_codes.load().tolist() == alone(AGENT_AUDIO[1600:])
+    assert later.target_codes.load().tolist() == alone(padded(AGENT_AUDIO[1600:]))
     dataset = ConversationDataset.for_model(build_model(Ours, **MULTI_TURN), volume_norm=False, mode="train")
     batch = dataset[CutSet([whole.truncate(offset=0.5), later])]
     assert batch["user_audio_turn_splitted"].tolist() == [USER_AUDIO[8000:11200].tolist()]
@@ -128,26 +140,34 @@ def test_a_cropped_cut_falls_back_on_its_audio_or_says_that_it_has_none(tmp_path
         dataset[CutSet([later.truncate(offset=0.4)])]
 
 
-@pytest.mark.parametrize("renames", [0, 4, 7, 11])
-def test_a_run_that_is_cut_short_resumes_with_nothing_lost_or_repeated(
-    manifest, tmp_path, monkeypatch, capsys, renames
-):
-    run(manifest, tmp_path / "unbroken", "--shard-size", "3")
-    replace, left = pathlib.Path.replace, iter(range(renames))
+@pytest.mark.slow
+def test_a_signal_or_a_full_disk_at_any_point_leaves_a_whole_cache_or_one_that_resumes(manifest, tmp_path):
+    manifest.write_text("".join(manifest.read_text().splitlines(keepends=True)[:3]))
+    output, rng, outcomes, calls = tmp_path / "shar", random.Random(0), set(), tmp_path / "calls"
 
-    def replace_until_stopped(path, target):
-        if next(left, None) is None:
-            raise KeyboardInterrupt
-        return replace(path, target)
+    def count_calls():
+        counter, exit_now = itertools.count(), os._exit
+        sys.setprofile(lambda _, event, __: event in ("call", "c_call") and next(counter))
+        os._exit = lambda status: (calls.write_text(str(next(counter))), exit_now(status))
 
-    with monkeypatch.context() as patch:
-        patch.setattr(pathlib.Path, "replace", replace_until_stopped)
-        assert run(manifest, tmp_path / "shar", "--shard-size", "3") == 130
-    with pytest.raises((AssertionError, OSError)):
-        contents(tmp_path / "shar")
-    assert run(manifest, tmp_path / "shar", "--shard-size", "3") == 0
-    assert contents(tmp_path / "shar") == contents(tmp_path / "unbroken")
-    assert (f"{renames // 4 * 3} of them from an earlier run" in capsys.readouterr().out) == (renames >= 4)
+    def forks(_):
+        inputs = snapshot(tmp_path)
+        assert (yield count_calls) == 0
+        expected, total = contents(output), int(calls.read_text())
+        stops = [signal_at(rng.randrange(total), SIGNALS[index % 4]) for index in range(10)]
+        for stop in (*stops, *map(disk_full_at, (0, 20, 300, 15_000))):
+            shutil.rmtree(output)
+            outcomes.add((yield stop))
+            if (output / "cuts.000000.jsonl.gz").exists() and not (output / "unfinished").exists():
+                assert contents(output) == expected
+            assert (yield lambda: None) == 0
+            assert contents(output) == expected
+            assert len(list(output.iterdir())) == 2 * 4 + 1
+        assert inputs.items() <= snapshot(tmp_path).items()
+
+    args = ["cache-codes", manifest, output, "--codec", assets() / "codec.nemo", "--shard-size", 2]
+    assert run_with_forks(args, command, "resumable_output", forks) == 0
+    assert outcomes >= {2, 128 + signal.SIGKILL, 128 + signal.SIGTERM}
 
 
 def test_after_a_bad_file_only_the_shards_whose_input_changed_are_redone(manifest, tmp_path, capsys):
@@ -157,8 +177,8 @@ def test_after_a_bad_file_only_the_shards_whose_input_changed_are_redone(manifes
     lines = manifest.read_text().splitlines(keepends=True)
     manifest.write_text("".join([*lines[:2], lines[3]]))
     assert run(manifest, tmp_path / "shar", "--shard-size", "2") == 0
-    assert "Wrote 3 cuts" in (said := capsys.readouterr().out) and "2 of them" in said
-    assert [codes for _, codes in contents(tmp_path / "shar")] == [alone(loud(noise(index))) for index in (0, 1, 3)]
+    assert "Wrote 1 cuts" in (said := capsys.readouterr().out) and "kept 2 " in said
+    assert [codes for _, codes in contents(tmp_path / "shar")] == [alone(padded(loud(noise(i)))) for i in (0, 1, 3)]
 
 
 @pytest.mark.parametrize(
@@ -210,7 +230,9 @@ def test_a_finished_output_is_left_as_it_is_by_the_same_command_and_by_another(m
     before = snapshot(tmp_path / "shar")
     assert run(manifest, tmp_path / "shar", "--shard-size", "4") == 0
     assert run(manifest, tmp_path / "shar", "--shard-size", "4", "--no-volume-norm") == 2
-    manifest.write_text("".join(manifest.read_text().splitlines(keepends=True)[:4]))
+    (shorter := tmp_path / "train.jsonl").write_text("".join(manifest.read_text().splitlines(keepends=True)[:4]))
+    assert run(shorter, tmp_path / "shar", "--shard-size", "4") == 2
+    soundfile.write(tmp_path / "0.wav", -noise(0), RATE, subtype="FLOAT")
     assert run(manifest, tmp_path / "shar", "--shard-size", "4") == 2
     assert snapshot(tmp_path / "shar") == before
     cuts, _ = read_cutset_from_config({"shar_path": str(tmp_path / "shar"), "metadata_only": True, "shard_seed": 0})

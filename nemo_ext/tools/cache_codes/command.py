@@ -5,6 +5,8 @@ from pathlib import Path
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import open_binary
+from nemo_ext.formats.manifest import expand_paths
+from nemo_ext.plumbing.progress import progress, say
 from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 from nemo_ext.tools.cache_codes.output import check_folder, chunks, resumable_output
 
@@ -19,28 +21,38 @@ def cache_codes(
     volume_norm: bool,
     device: str | None,
 ) -> None:
-    if not source.exists():
-        raise InputError(f"{source} does not exist; give a NeMo manifest, lhotse cuts, or a Shar folder.")
+    sources = []
+    for path in expand_paths(source):
+        if not path.exists():
+            raise InputError(f"{path} does not exist; give a NeMo manifest, lhotse cuts, or a Shar folder.")
+        sources.append(path)
     check_folder(output)
     with open_binary(codec) as stream:
         settings = f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {volume_norm}"
+    say("Loading NeMo and the codec")
     import_nemo_quietly()
-    from tqdm import tqdm
-
     from nemo_ext.measuring.device import chosen_device
     from nemo_ext.tools.cache_codes.encoder import Encoder
-    from nemo_ext.tools.cache_codes.entries import count_entries, read_entries
+    from nemo_ext.tools.cache_codes.sources import count_entries, read_entries
 
-    total, kept = count_entries(source), 0
+    if not (total := count_entries(sources)):
+        raise InputError(f"{source} holds no cuts; give a NeMo manifest, lhotse cuts, or a Shar folder.")
     encoder = Encoder(codec, chosen_device(device), batch_duration=batch_duration, volume_norm=volume_norm)
-    description = f"Encoding on {encoder.device}"
-    with resumable_output(output) as shar, tqdm(total=total, unit="cut", desc=description) as progress:
-        for entries in chunks(read_entries(source), shard_size):
+    written = kept = 0
+    with (
+        resumable_output(output) as shar,
+        progress(None, f"Encoding on {encoder.device}", total=total, unit="cut") as bar,
+    ):
+        for entries in chunks(read_entries(sources), shard_size):
             receipt = hashlib.sha256(ascii([settings, *(entry.identity for entry in entries)]).encode()).hexdigest()
             if shar.keep_next(receipt):
                 kept += len(entries)
-                progress.update(len(entries))
+                bar.update(len(entries))
             else:
-                shar.write_next(encoder.with_codes(entries, progress.update), receipt)
-    resumed = f", {kept:,} of them from an earlier run" if kept else ""
-    print(f"Wrote {total:,} cuts to {output}{resumed}. Give that folder as a recipe's shar_path.")
+                cuts = encoder.with_codes(entries, bar.update)
+                shar.write_next(cuts, receipt)
+                written += len(cuts)
+        if written + kept != total:
+            raise InputError(f"{source} listed {total:,} cuts, and then gave {written + kept:,}; run this again.")
+    earlier = f", and kept {kept:,} from an earlier run" if kept else ""
+    print(f"Wrote {written:,} cuts to {output}{earlier}. Give that folder as a recipe's shar_path.")

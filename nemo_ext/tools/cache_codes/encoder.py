@@ -19,6 +19,7 @@ from nemo_ext.errors import InputError
 from nemo_ext.formats.archives import read_config
 from nemo_ext.tools.cache_codes.entries import Audio, Entry
 from nemo_ext.tools.cache_codes.output import chunks
+from nemo_ext.tts.codec_record import CodecRecord
 from nemo_ext.tts.conversations import USER_CODE_SPANS, USER_CODES, Span
 from nemo_ext.tts.stock import AudioCodecModel
 
@@ -33,7 +34,9 @@ _Key = tuple[int, str | Span]  # An entry's place in its shard, and a field or a
 class Encoder:
     def __init__(self, path: Path, device: torch.device, *, batch_duration: int | None, volume_norm: bool) -> None:
         self.device = device
-        self._codec = _load_codec(path).to(device)
+        self._codec = _load_codec(path)
+        self.record = CodecRecord.of(self._codec, path)
+        self._codec.to(device)
         self._rate, self._frame = self._codec.sample_rate, self._codec.samples_per_frame
         if batch_duration is None:
             # A batch rounds in another way, which now and then moves a code. A CPU gains too little to be worth that.
@@ -46,6 +49,7 @@ class Encoder:
         codes: dict[_Key, np.ndarray] = {}
         waiting: dict[int, dict[_Key, np.ndarray]] = defaultdict(dict)  # By length in frames.
         for index, audio in enumerate(self._loaded(entries)):
+            audio.cut.custom |= self.record.as_field()
             cuts.append(audio.cut)
             recordings: list[tuple[str | Span, np.ndarray]] = [*audio.whole.items(), *audio.user_turns.items()]
             for name, samples in recordings:

@@ -1,30 +1,37 @@
-"""The input's entries, whichever form it has: each one's cut for the output, and the audio to encode for it."""
+"""One entry of the input: its cut for the output, and the audio that NeMo's lhotse loader would encode for it."""
 
-import json
+import hashlib
+import io
+import math
 import re
-import tarfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lhotse import CutSet, MonoCut, MultiCut, Recording, SupervisionSegment
+import soundfile
+from lhotse import MonoCut, MultiCut, Recording, SupervisionSegment
 from lhotse.cut import Cut
 from lhotse.shar.utils import to_shar_placeholder
 from lhotse.utils import fastcopy
 
+from nemo_ext.checks import is_number
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import open_binary
-from nemo_ext.formats.manifest import MAX_ENTRY_CHARACTERS, Utterance, read_manifest
-from nemo_ext.tools.audio import load_audio
+from nemo_ext.formats.files import from_home
+from nemo_ext.formats.manifest import Utterance
+from nemo_ext.formats.shards import name_of
+from nemo_ext.tools.audio import with_readable_audio
 from nemo_ext.tools.cache_codes.output import FIELDS
+from nemo_ext.tts.codec_record import CODEC_FIELD
 from nemo_ext.tts.conversations import USER_CODE_SPANS, Span, agent_audio, turns_of, user_turns
 from nemo_ext.tts.stock import check_speaker_format, normalize_volume
 
-# What lhotse raises on a damaged file or a line that is not a cut.
-_UNREADABLE = (AssertionError, EOFError, KeyError, OSError, TypeError, ValueError, tarfile.TarError, zlib.error)
+_CUT_KEYS = (
+    "tokenizer_names",
+    "validation_status",
+)  # NeMo reads these from the cut, and the rest from its supervision.
 
 
 @dataclass
@@ -42,50 +49,59 @@ class CutEntry:
             raise InputError(f"cut {cut.id} is a {type(cut).__name__}; save its audio first, with CutSet.save_audios.")
         if not cut.supervisions:
             raise InputError(f"cut {cut.id} has no supervision; give it its text and speaker.")
-        if cut.has_custom("context_codes") and not cut.has_custom("context_audio"):
-            raise InputError(f"cut {cut.id} has context_codes, but no context_audio to encode; add it, or drop them.")
+        _refuse_lost_context(cut)
         turns_of(cut, "agent")  # Refuses a speaker that training would.
         self._cut, self._bare = cut, _without_data(cut)
-        self.identity = ascii((cut.start, self._bare.to_dict()))
+        recordings = (value for value in (cut.recording, *(cut.custom or {}).values()) if isinstance(value, Recording))
+        sources = [source.source for recording in recordings for source in recording.sources]
+        self.identity = ascii((cut.start, self._bare.to_dict(), _stamps(sources)))
 
     def load(self, rate: int, samples_per_frame: int, volume_norm: bool) -> Audio:
         cut = self._cut
         try:
             whole = {"target_codes": agent_audio(cut, rate)}
             if cut.has_custom("context_audio"):
-                whole["context_codes"] = cut.context_audio.resample(rate).load_audio()[0]
+                whole["context_codes"] = cut.context_audio.resample(rate).load_audio().mean(axis=0)
             turns = user_turns(cut, rate, shortest=samples_per_frame, volume_norm=volume_norm)
         except InputError:
             raise
         except Exception as error:  # Each of lhotse's audio backends raises its own.
-            raise InputError(f"cut {cut.id}: cannot load its audio ({_brief(error)}); mend or remove it.") from None
-        if not all(len(audio) and np.isfinite(audio).all() for audio in (*whole.values(), *turns.values())):
-            raise InputError(f"cut {cut.id} has no samples, or samples that are not finite; mend or remove it.")
-        return Audio(self._bare, _at_volume(whole, volume_norm), turns)
+            raise InputError(
+                f"cut {name_of(cut)}: cannot load its audio ({brief(error)}); mend or remove it."
+            ) from None
+        _check_samples([*whole.values(), *turns.values()], f"cut {name_of(cut)}")
+        return Audio(self._bare, _as_encoded(whole, samples_per_frame, volume_norm), turns)
 
 
 class ManifestEntry:
     def __init__(self, utterance: Utterance, index: int, manifest: Path) -> None:
+        if utterance.other_channels:
+            raise InputError(f"{utterance.origin}: audio_filepath lists several files; give one.")
+        names = utterance.extra.get("tokenizer_names", ["any"])
+        if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise InputError(f"{utterance.origin}: tokenizer_names is {names!r:.40}; give a list of names.")
         self._utterances = {"target_codes": utterance}
-        if name := utterance.extra.get("context_audio_filepath"):
-            self._utterances["context_codes"] = _context_of(utterance, str(name), manifest.parent)
+        if context := _context_of(utterance, manifest.parent):
+            self._utterances["context_codes"] = context
         self._id, self._dataset = f"{utterance.audio.stem}-{index}", manifest.name.partition(".")[0]
-        self.identity = ascii((self._id, [vars(each) | {"origin": None} for each in self._utterances.values()]))
+        described = [vars(each) | {"origin": None} for each in self._utterances.values()]
+        self.identity = ascii((self._id, described, _stamps(each.audio for each in self._utterances.values())))
 
     def load(self, rate: int, samples_per_frame: int, volume_norm: bool) -> Audio:
-        whole = {name: load_audio(utterance, rate).numpy() for name, utterance in self._utterances.items()}
-        return Audio(self._cut(len(whole["target_codes"]) / rate), _at_volume(whole, volume_norm))
+        whole = {name: _loaded_as_in_shar(utterance, rate) for name, utterance in self._utterances.items()}
+        return Audio(self._cut(len(whole["target_codes"]) / rate), _as_encoded(whole, samples_per_frame, volume_norm))
 
     def _cut(self, duration: float) -> Cut:
         utterance = self._utterances["target_codes"]
         extra = dict(utterance.extra)
-        language, speaker = str(extra.pop("language", "en")), str(extra.pop("speaker", "unknown"))
+        speaker = str(extra.pop("speaker", "unknown"))
+        in_speaker = re.match(r"\| Language:(\w+) ", speaker)
+        named = (extra.pop("lang", None), extra.pop("language", None), in_speaker and in_speaker[1], "en")
+        language = str(next(filter(None, named)))
         if not check_speaker_format(speaker):
             tag, dataset = (re.sub(r"\W", "_", word) or "_" for word in (language, self._dataset))
             speaker = f"| Language:{tag} Dataset:{dataset} Speaker:{speaker or 'unknown'} |"
-        custom = {"lang": language}
-        if "tokenizer_names" in extra:
-            custom["tokenizer_names"] = extra.pop("tokenizer_names")
+        custom = {"lang": language} | {key: extra.pop(key) for key in _CUT_KEYS if key in extra}
         recording = Recording.from_file(utterance.audio, self._id)
         said = SupervisionSegment(
             self._id, self._id, 0, duration, text=utterance.text, language=language, speaker=speaker, custom=extra
@@ -98,46 +114,23 @@ class ManifestEntry:
 Entry = CutEntry | ManifestEntry
 
 
-def read_entries(source: Path) -> Iterator[Entry]:
-    if not source.is_dir() and not _holds_cuts(source):
-        utterances = enumerate(read_manifest(source, need_text=True))
-        yield from (ManifestEntry(utterance, index, source) for index, utterance in utterances)
+def brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+
+
+def _refuse_lost_context(cut: Any) -> None:
+    """A cut that speaks of a context must have its audio."""
+    if cut.has_custom("context_audio"):
         return
-    number = 0
-    try:
-        cuts = CutSet.from_shar(in_dir=source) if source.is_dir() else CutSet.from_jsonl_lazy(source)
-        for cut in cuts:
-            yield CutEntry(cut)
-            number += 1
-    except InputError:
-        raise
-    except _UNREADABLE as error:
-        raise InputError(f"{source}: cannot read cut number {number + 1} ({_brief(error)}); export it again.") from None
-
-
-def count_entries(source: Path) -> int:
-    """Also finds a malformed entry before any is encoded, except in Shar, where that would read all of the audio."""
-    if not source.is_dir():
-        return sum(1 for _ in read_entries(source))
-    count = 0
-    for path in source.glob("cuts.*jsonl*"):
-        with open_binary(path) as lines:
-            try:
-                count += sum(1 for _ in lines)
-            except _UNREADABLE as error:
-                raise InputError(f"{path} is damaged ({_brief(error)}); copy it again.") from None
-    if not count:
-        raise InputError(f"{source} holds no cuts.*.jsonl.gz; give a Shar folder, a NeMo manifest or lhotse cuts.")
-    return count
-
-
-def _holds_cuts(path: Path) -> bool:
-    try:
-        with open_binary(path) as stream:
-            first = json.loads(stream.readline(100 * MAX_ENTRY_CHARACTERS))
-    except _UNREADABLE:
-        return False  # The manifest reader will say what is wrong.
-    return isinstance(first, dict) and str(first.get("type")).endswith("Cut")
+    signs = [name for name in ("context_codes", "context_recording") if cut.has_custom(name)]
+    for said in cut.supervisions:
+        if said.has_custom("context_recording_id") and not said.has_custom("context_text"):
+            signs.append("context_recording_id")
+    if signs:
+        raise InputError(
+            f"cut {name_of(cut)} has {signs[0]}, but no context_audio to encode; add that field or its folder, or "
+            f"drop {signs[0]}."
+        )
 
 
 def _without_data(cut: Any) -> Cut:
@@ -146,25 +139,70 @@ def _without_data(cut: Any) -> Cut:
     def stays(value: Any) -> bool:
         return not hasattr(value, "is_in_memory") or (cut.start == 0 and not value.is_in_memory)
 
-    stale = (*FIELDS, USER_CODE_SPANS, "shard_origin", "shar_epoch")
+    stale = (*FIELDS, USER_CODE_SPANS, CODEC_FIELD, "shard_origin", "shar_epoch")
     custom = {key: value for key, value in (cut.custom or {}).items() if key not in stale and stays(value)}
     recording = cut.recording if stays(cut.recording) else to_shar_placeholder(cut.recording, cut)
     return fastcopy(cut, start=0, recording=recording, features=None, custom=custom)
 
 
-def _context_of(utterance: Utterance, name: str, folder: Path) -> Utterance:
-    path = next((path for path in (folder / name, Path(name)) if path.is_file()), None)
+def _context_of(utterance: Utterance, folder: Path) -> Utterance | None:
+    extra, origin = utterance.extra, utterance.origin
+    if not (name := extra.get("context_audio_filepath")):
+        if extra.get("context_audio_codes_path"):
+            raise InputError(
+                f"{origin}: nothing says which codec made context_audio_codes_path; add context_audio_filepath, "
+                "which will be encoded in its place."
+            )
+        return None
+    path = next((path for path in (folder / from_home(str(name)), Path(str(name))) if path.is_file()), None)
     if path is None:
-        raise InputError(f"{utterance.origin}: no context audio {name!r:.200}; give a path relative to the manifest.")
-    seconds = utterance.extra.get("context_audio_duration") or 0  # 0 reads all of it.
-    if not isinstance(seconds, int | float) or seconds < 0:
-        raise InputError(f"{utterance.origin}: context_audio_duration is {seconds!r:.40}; give a number of seconds.")
-    return Utterance(path.absolute(), seconds, origin=utterance.origin)
+        raise InputError(f"{origin}: no context audio {name!r:.200}; give a path relative to the manifest.")
+    # A duration of 0 reads to the end.
+    seconds = {key: extra.get(key) or 0 for key in ("context_audio_duration", "context_audio_offset")}
+    for key, value in seconds.items():
+        if not (is_number(value) and 0 <= value < math.inf):
+            raise InputError(f"{origin}: {key} is {value!r:.40}; give a number of seconds.")
+    duration, offset = seconds.values()
+    return Utterance(path.absolute(), duration, offset=offset, origin=origin)
 
 
-def _at_volume(recordings: dict[str, np.ndarray], volume_norm: bool) -> dict[str, np.ndarray]:
-    return {name: normalize_volume(audio) if volume_norm else audio for name, audio in recordings.items()}
+def _loaded_as_in_shar(utterance: Utterance, rate: int) -> np.ndarray:
+    """NeMo's converter cuts the segment out at the file's own rate, and its loader then resamples that with lhotse."""
+    (utterance,) = with_readable_audio([utterance])
+    try:
+        recording = Recording.from_file(utterance.audio)
+        rest = recording.duration - utterance.offset
+        samples = recording.load_audio(offset=utterance.offset, duration=min(utterance.duration or rest, rest))
+        if recording.sampling_rate != rate:
+            segment = io.BytesIO()
+            soundfile.write(segment, samples.T, recording.sampling_rate, format="WAV", subtype="FLOAT")
+            samples = Recording.from_bytes(segment.getvalue(), recording.id).resample(rate).load_audio()
+    except Exception as error:  # Each of lhotse's audio backends raises its own.
+        raise InputError(f"{utterance.origin}: cannot load {utterance.audio}: {brief(error)}.") from None
+    _check_samples([mono := samples.mean(axis=0)], f"{utterance.origin}: {utterance.audio}")
+    return mono
 
 
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+def _check_samples(recordings: list[np.ndarray], name: str) -> None:
+    if not all(len(audio) and np.isfinite(audio).all() for audio in recordings):
+        raise InputError(f"{name} has no samples, or samples that are not finite; mend or remove it.")
+
+
+def _as_encoded(recordings: dict[str, np.ndarray], samples_per_frame: int, volume_norm: bool) -> dict[str, np.ndarray]:
+    recordings = {name: normalize_volume(audio) if volume_norm else audio for name, audio in recordings.items()}
+    # NeMo's datasets pad a target to the next frame, so one that ends on a frame gains a whole one.
+    target = recordings["target_codes"]
+    return recordings | {"target_codes": np.pad(target, (0, samples_per_frame - len(target) % samples_per_frame))}
+
+
+def _stamps(sources: Iterable[str | bytes | Path]) -> list[object]:
+    """What tells a later run that the audio has changed: a digest if it is in memory, or a file's size and time."""
+    stamps: list[object] = []
+    for source in sources:
+        if isinstance(source, bytes):
+            stamps.append(hashlib.sha256(source).hexdigest())
+        else:
+            with suppress(OSError):  # A URL, or the original of audio that a Shar holds.
+                status = Path(source).stat()
+                stamps.append((status.st_size, status.st_mtime_ns))
+    return stamps

@@ -1,0 +1,102 @@
+"""The forms that the input may have: NeMo manifests, lhotse cuts, and Shar in one folder or in NVIDIA's several."""
+
+import json
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from lhotse import CutSet
+from nemo.collections.common.data.lhotse.cutset import resolve_relative_paths
+
+from nemo_ext.errors import InputError
+from nemo_ext.formats.files import open_binary
+from nemo_ext.formats.manifest import MAX_ENTRY_CHARACTERS, read_manifest
+from nemo_ext.formats.shards import shar_checks
+from nemo_ext.plumbing.progress import progress
+from nemo_ext.tools.cache_codes.entries import CutEntry, Entry, ManifestEntry, brief
+
+# What lhotse raises on a damaged file or a line that is not a cut.
+_UNREADABLE = (AssertionError, EOFError, KeyError, OSError, TypeError, ValueError, tarfile.TarError, zlib.error)
+_AUDIO_FOLDERS = ("target_audio", "context_audio")  # Each is named for the field that it fills.
+_CODES_FOLDERS = ("target_codes", "context_codes")  # Some codec's, whose place ours take.
+_CUTS = "cuts.*jsonl*"
+
+
+def read_entries(sources: list[Path]) -> Iterator[Entry]:
+    rows = 0  # Of all manifests, so that each cut has its own id.
+    for source in sources:
+        if source.is_dir() or _holds_cuts(source):
+            yield from _cut_entries(source)
+        else:
+            for utterance in read_manifest(source, need_text=True, skip_marked=True):
+                yield ManifestEntry(utterance, rows, source)
+                rows += 1
+
+
+def count_entries(sources: list[Path]) -> int:
+    """Also finds a damaged shard, or a malformed entry outside Shar, before anything is encoded."""
+    files = [source for source in sources if not source.is_dir()]
+    count = sum(1 for _ in progress(read_entries(files), "Checking the entries", unit="cut"))
+    for folder in filter(Path.is_dir, sources):
+        fields = _shar_fields(folder)
+        for check in progress(shar_checks(fields), "Checking that the shards are whole", unit="shard"):
+            check()
+        count += sum(1 for _ in CutSet.from_shar(fields={"cuts": fields["cuts"]}))
+    return count
+
+
+def _cut_entries(source: Path) -> Iterator[CutEntry]:
+    number = 0
+    try:
+        if source.is_dir():
+            cuts = iter(CutSet.from_shar(fields=_shar_fields(source)))
+        else:
+            cuts = (resolve_relative_paths(cut, str(source.absolute())) for cut in CutSet.from_jsonl_lazy(source))
+        for cut in cuts:
+            yield CutEntry(cut)
+            number += 1
+    except InputError:
+        raise
+    except _UNREADABLE as error:
+        raise InputError(f"{source}: cannot read cut number {number + 1} ({brief(error)}); export it again.") from None
+
+
+def _shar_fields(folder: Path) -> dict[str, list[Path]]:
+    """Each field's shards. NVIDIA's layout may be given by its root, or by a folder of cuts in it."""
+    cuts_folder = folder / "cuts" if (folder / "cuts").is_dir() else folder
+    if not any(cuts_folder.glob(_CUTS)):
+        raise InputError(f"{folder} holds no cuts.*.jsonl.gz; give a Shar folder, a NeMo manifest or lhotse cuts.")
+    shar_checks(cuts_folder)  # Refuses a gap in the shards' numbers.
+    fields: dict[str, list[Path]] = {}
+    for path in _shards_in(cuts_folder):
+        fields.setdefault(path.name.partition(".")[0], []).append(path)
+    root = folder if cuts_folder != folder else folder.resolve().parent
+    if cuts_folder != folder or (fields.keys() == {"cuts"} and (root / _AUDIO_FOLDERS[0]).is_dir()):
+        fields |= {name: _shards_in(root / name) for name in _AUDIO_FOLDERS if (root / name).is_dir()}
+        _refuse_unknown_folders(root)
+    else:
+        _refuse_unknown_folders(folder, known=())
+    return fields
+
+
+def _refuse_unknown_folders(root: Path, known: tuple[str, ...] = (*_AUDIO_FOLDERS, *_CODES_FOLDERS)) -> None:
+    for folder in filter(Path.is_dir, root.iterdir()):
+        if folder.name not in known and any(folder.glob("*.tar")) and not any(folder.glob(_CUTS)):
+            raise InputError(
+                f"{folder} holds shards that cache-codes would not read. Its layouts are one folder, or cuts/ beside "
+                f"{'/ and '.join(_AUDIO_FOLDERS)}/; rename that folder, or move it away."
+            )
+
+
+def _shards_in(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("[!.]*.jsonl*"), *folder.glob("[!.]*.tar*")])
+
+
+def _holds_cuts(path: Path) -> bool:
+    try:
+        with open_binary(path) as stream:
+            first = json.loads(stream.readline(100 * MAX_ENTRY_CHARACTERS))
+    except _UNREADABLE:
+        return False  # The manifest reader will say what is wrong.
+    return isinstance(first, dict) and str(first.get("type")).endswith("Cut")
