@@ -1,17 +1,21 @@
 """Bounding the work that a library does on a user's file. A few lines can cost Hydra, OmegaConf or tarfile hours."""
 
+import math
 import resource
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from nemo_ext.errors import InputError
 
-_SECONDS = 2.0  # of CPU time, so a busy machine or a slow disk spends none
+_SECONDS = 2.0  # of this thread's CPU time, so a busy machine, a slow disk or a spinning thread pool spends none
 _BYTES = 300 << 20
-_RETRY_SECONDS = 0.1  # a library may swallow the first interruption
+_TICK_SECONDS = 0.05
+
+_deadline = 0.0
 
 
 class _Spent(BaseException):
@@ -21,18 +25,16 @@ class _Spent(BaseException):
 @contextmanager
 def within_budget(refusal: str, *, more_seconds: float = 0, more_bytes: int = 0) -> Iterator[None]:
     """Raise `InputError(refusal)` once the block has used its time or, on Linux, its memory. Main thread only."""
-
-    def interrupt(*_: object) -> None:
-        raise _Spent
-
-    handler, limits = signal.signal(signal.SIGPROF, interrupt), resource.getrlimit(resource.RLIMIT_AS)
+    global _deadline
+    _deadline = time.thread_time() + _SECONDS + more_seconds
+    handler, limits = signal.signal(signal.SIGPROF, _tick), resource.getrlimit(resource.RLIMIT_AS)
     try:
         try:
             if sys.platform == "linux":
                 mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
                 most = min(each for each in (mapped + _BYTES + more_bytes, limits[0]) if each != resource.RLIM_INFINITY)
                 resource.setrlimit(resource.RLIMIT_AS, (most, limits[1]))
-            signal.setitimer(signal.ITIMER_PROF, _SECONDS + more_seconds, _RETRY_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, _TICK_SECONDS, _TICK_SECONDS)
             yield
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
@@ -45,8 +47,14 @@ def within_budget(refusal: str, *, more_seconds: float = 0, more_bytes: int = 0)
 @contextmanager
 def off_the_clock() -> Iterator[None]:
     """Within a budget, for work that has a limit of its own."""
-    left = signal.setitimer(signal.ITIMER_PROF, 0)
+    global _deadline
+    left, _deadline = _deadline - time.thread_time(), math.inf
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_PROF, *left)
+        _deadline = time.thread_time() + left
+
+
+def _tick(*_: object) -> None:
+    if time.thread_time() > _deadline:
+        raise _Spent

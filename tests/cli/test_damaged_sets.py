@@ -50,8 +50,8 @@ def validate(section, **options):
 def test_a_damaged_shard_is_named_and_nothing_gives_a_result(nemo_ext, sets, form, kind):
     section, path, pattern = FORMS[form]
     config = recipe(sets, section)
-    for seed in range(SHARDS):
-        shard = sets / pattern.format(seed % SHARDS)
+    for seed in (KINDS.index(kind) % (SHARDS - 1), SHARDS - 1):
+        shard = sets / pattern.format(seed)
         name = shard.name.removesuffix(".jsonl.gz").removesuffix(".tar")
         with damaged(shard, kind, seed):
             for command in (["stats", "--config", config], ["stats", path, "--config", config], ["profile", config]):

@@ -3,6 +3,8 @@ import io
 import resource
 import signal
 import tarfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import example, given, settings
@@ -11,6 +13,7 @@ from nemo.utils.model_utils import maybe_update_config_version
 from omegaconf import OmegaConf
 
 from nemo_ext.errors import InputError
+from nemo_ext.formats.budget import within_budget
 from nemo_ext.formats.config_files import parse_yaml, to_yaml
 from nemo_ext.formats.files import recipe_path
 from nemo_ext.formats.overrides import as_override
@@ -120,6 +123,20 @@ def test_a_budget_leaves_the_process_as_it_was_and_a_broken_value_matters_only_w
     before = state()
     assert model_of(tmp_path, "unread: ${nowhere}\nmodel: {a: 1}") == {"a": 1}
     assert state() == before
+
+
+def test_other_threads_spend_none_of_a_budget():
+    def burn():
+        while time.thread_time() < 0.5:
+            pass
+
+    with within_budget("spent", more_seconds=-1.8), ThreadPoolExecutor(1) as pool:
+        work = pool.submit(burn)
+        while not work.done():
+            time.sleep(0.02)
+    with pytest.raises(InputError, match="spent"), within_budget("spent", more_seconds=-1.8):
+        while True:
+            pass
 
 
 def test_old_sections_mean_what_nemo_makes_of_them(tmp_path):
