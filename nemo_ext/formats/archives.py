@@ -45,10 +45,8 @@ def open_archive(path: str | Path) -> Iterator[tarfile.TarFile]:
             most = max(_MAX_GROWTH * from_home(path).stat().st_size, _ALWAYS_ALLOWED_BYTES)
             if isinstance(stream, gzip.GzipFile) and most > _ALWAYS_ALLOWED_BYTES:
                 say(f"Checking {path}, which is compressed")
-            with within_budget(refusal):
-                archive = tarfile.TarFile(fileobj=stream)
-                if not _unpacks_within(archive, stream, most):
-                    raise InputError(refusal)
+            if (archive := within_budget(lambda: _indexed(stream, most), refusal)) is None:
+                raise InputError(refusal)
             yield archive
     except tarfile.TarError as error:
         raise InputError(f"{path} is not a whole .nemo archive ({error}); check the path, or copy it again.") from None
@@ -72,18 +70,19 @@ def foreign(path: str | Path, missing: str) -> InputError:
     return InputError(f"{path} holds no {missing}, so it is not a .nemo model; give a file that save_to wrote.")
 
 
-def _unpacks_within(archive: tarfile.TarFile, stream: Any, most: int) -> bool:
-    """Also checks the end, for tarfile takes a cut or damaged header for it. Reading the zeros checks gzip's CRC."""
-    unpacked = 0
+def _indexed(stream: Any, most: int) -> tarfile.TarFile | None:
+    """None if it unpacks to more than `most` bytes."""
+    archive, unpacked = tarfile.TarFile(fileobj=stream), 0
     for member in archive:
         if (unpacked := unpacked + abs(member.size)) > most:
-            return False
+            return None
         if member.size > _CHUNK:
             with off_the_clock():  # passing over weights takes gzip as long as they are
                 stream.seek(archive.offset - 1)
+    # tarfile takes a cut or damaged header for the end. A real end is zeros, and reading them checks gzip's CRC.
     while chunk := stream.read(_CHUNK):
         if chunk.strip(b"\0"):
             raise tarfile.ReadError("a damaged header")
     if stream.tell() < archive.offset + 2 * tarfile.BLOCKSIZE:
         raise tarfile.ReadError("it is cut short")
-    return True
+    return archive

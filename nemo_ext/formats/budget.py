@@ -5,43 +5,49 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from nemo_ext.errors import InputError
+
+Result = TypeVar("Result")
 
 _SECONDS = 2.0  # of this thread's CPU time, so a busy machine, a slow disk or a spinning thread pool spends none
 _BYTES = 300 << 20
 _TICK_SECONDS = 0.05
 
-_deadline = 0.0
+_deadline = math.inf
 
 
 class _Spent(BaseException):
     """Not an `Exception`, which OmegaConf would wrap at every level."""
 
 
-@contextmanager
-def within_budget(refusal: str, *, more_seconds: float = 0, more_bytes: int = 0) -> Iterator[None]:
-    """Raise `InputError(refusal)` once the block has used its time or, on Linux, its memory. Main thread only."""
+def within_budget(work: Callable[[], Result], refusal: str, *, more_seconds: float = 0, more_bytes: int = 0) -> Result:
+    """Raise `InputError(refusal)` once `work` has used its time or, on Linux, its memory. Main thread only.
+
+    Not a context manager, whose exit could itself be interrupted, and leave the limits on.
+    """
     global _deadline
     _deadline = time.thread_time() + _SECONDS + more_seconds
     handler, limits = signal.signal(signal.SIGPROF, _tick), resource.getrlimit(resource.RLIMIT_AS)
     try:
-        try:
-            if sys.platform == "linux":
-                mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-                most = min(each for each in (mapped + _BYTES + more_bytes, limits[0]) if each != resource.RLIM_INFINITY)
-                resource.setrlimit(resource.RLIMIT_AS, (most, limits[1]))
-            signal.setitimer(signal.ITIMER_PROF, _TICK_SECONDS, _TICK_SECONDS)
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            resource.setrlimit(resource.RLIMIT_AS, limits)
-            signal.signal(signal.SIGPROF, handler)
+        if sys.platform == "linux":
+            mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            most = min(each for each in (mapped + _BYTES + more_bytes, limits[0]) if each != resource.RLIM_INFINITY)
+            resource.setrlimit(resource.RLIMIT_AS, (most, limits[1]))
+        signal.setitimer(signal.ITIMER_PROF, _TICK_SECONDS, _TICK_SECONDS)
+        return work()
     except (_Spent, MemoryError, RecursionError):
-        raise InputError(refusal) from _Spent()  # and not from what would pass for the machine's want of memory
+        pass
+    finally:
+        _deadline = math.inf  # before any call, since Python runs signal handlers at calls
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, handler)
+    raise InputError(refusal)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Composing a recipe from its `defaults` with Hydra, within one budget for all of its files."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -52,12 +53,13 @@ def compose(content: dict[str, Any], path: Path, overrides: Sequence[str], files
     refusal = (
         f"{path}: a defaults list or an override leads back to itself, or expands nearly without end; remove that."
     )
-    with within_budget(refusal, more_seconds=values[NAME] * _SECONDS_A_VALUE):
-        defaults = hydra.compute_defaults_list(NAME, list(overrides), RunMode.RUN).defaults
+    list_defaults = partial(hydra.compute_defaults_list, NAME, list(overrides), RunMode.RUN)
+    defaults = within_budget(list_defaults, refusal, more_seconds=values[NAME] * _SECONDS_A_VALUE).defaults
     total = sum(values.get(str(each.config_path), 0) for each in defaults)
     check_values(total, MAX_VALUES, f"{path}, with its defaults,")
-    with within_budget(refusal, more_seconds=total * _SECONDS_A_VALUE, more_bytes=total * _BYTES_A_VALUE):
-        composed: Any = OmegaConf.to_container(hydra.load_configuration(NAME, list(overrides), RunMode.RUN, False))
+    merge = partial(hydra.load_configuration, NAME, list(overrides), RunMode.RUN, from_shell=False)
+    merged = within_budget(merge, refusal, more_seconds=total * _SECONDS_A_VALUE, more_bytes=total * _BYTES_A_VALUE)
+    composed: Any = OmegaConf.to_container(merged)
     settings = composed.pop("hydra")
     if "${hydra:" in (text := to_yaml(composed)):
         # That resolver reads the settings of a running Hydra app, so they are put where a plain key finds them.

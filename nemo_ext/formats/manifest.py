@@ -86,11 +86,14 @@ def expand_paths(spelling: str | Path) -> Iterator[Path]:
     import_nemo_quietly()
     from nemo.collections.common.data.lhotse.nemo_adapters import expand_sharded_filepaths
 
-    with within_budget(f"{spelling} names millions of files; correct its range."):
-        try:
-            return map(from_home, filter(None, expand_sharded_filepaths(f"{{{spelling},}}")))
-        except ValueError:  # unbalanced braces
-            return iter([from_home(spelling)])
+    refusal = f"{spelling} names millions of files; correct its range."
+    try:
+        names = within_budget(lambda: expand_sharded_filepaths(f"{{{spelling},}}"), refusal)
+    except InputError:
+        raise
+    except ValueError:  # unbalanced braces
+        names = [spelling]
+    return map(from_home, filter(None, names))
 
 
 def sample_of(utterances: Iterable[Utterance], count: int) -> list[Utterance]:

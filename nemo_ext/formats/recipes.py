@@ -49,10 +49,13 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = (), *, files_read: 
             content, overrides = composition.compose(content, path, overrides, files_read), []
         recipe = OmegaConf.create(content)
         refusal = f"{path} contains itself through an interpolation, or expands without end, or nearly; simplify that."
-        with within_budget(refusal, more_seconds=count_values(content) * _SECONDS_A_VALUE):
+
+        def override_and_resolve() -> None:
             _override(recipe, overrides)
             # OmegaConf caches nothing, so a few nested `${...}` can take it hours. This bounds every later reading.
             _plain(recipe.model if is_bare else recipe, tolerated=(OmegaConfBaseException,))
+
+        within_budget(override_and_resolve, refusal, more_seconds=count_values(content) * _SECONDS_A_VALUE)
         has_model = isinstance(recipe.get("model"), DictConfig)
     except InputError:
         raise

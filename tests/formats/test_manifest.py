@@ -1,5 +1,6 @@
 import gzip
 import json
+import signal
 import tracemalloc
 
 import numpy as np
@@ -148,6 +149,7 @@ def test_json_lines_stream_in_bounded_memory(folder):
 def test_a_range_of_a_billion_files_is_refused():
     with pytest.raises(InputError, match="millions of files"):
         expand_paths("m_{0..999999999}.json")
+    assert signal.getitimer(signal.ITIMER_PROF) == (0, 0)
 
 
 def test_a_bad_item_of_an_array_is_named_by_its_place(folder):

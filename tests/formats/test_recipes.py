@@ -127,16 +127,19 @@ def test_a_budget_leaves_the_process_as_it_was_and_a_broken_value_matters_only_w
 
 def test_other_threads_spend_none_of_a_budget():
     def burn():
-        while time.thread_time() < 0.5:
+        end = time.thread_time() + 0.5
+        while time.thread_time() < end:
             pass
 
-    with within_budget("spent", more_seconds=-1.8), ThreadPoolExecutor(1) as pool:
-        work = pool.submit(burn)
-        while not work.done():
-            time.sleep(0.02)
-    with pytest.raises(InputError, match="spent"), within_budget("spent", more_seconds=-1.8):
-        while True:
-            pass
+    def wait():
+        with ThreadPoolExecutor(1) as pool:
+            work = pool.submit(burn)
+            while not work.done():
+                time.sleep(0.02)
+
+    within_budget(wait, "spent", more_seconds=-1.8)
+    with pytest.raises(InputError, match="spent"):
+        within_budget(burn, "spent", more_seconds=-1.8)
 
 
 def test_old_sections_mean_what_nemo_makes_of_them(tmp_path):
