@@ -14,7 +14,7 @@ from nemo_ext.conversion.checkpoints import convert
 from nemo_ext.conversion.config import to_stock
 from nemo_ext.conversion.spelling import beyond_stock
 from nemo_ext.errors import InputError
-from nemo_ext.replacements import BY_FEATURE
+from nemo_ext.replacements import BY_FEATURE, EMTTS_TARGET, STOCK_EMTTS_TARGETS
 from tests.support.signals import noise
 from tests.support.small_model import quiet_trainer
 from tests.support.tiny_asr import WIDTH, build_model, data
@@ -114,6 +114,11 @@ def test_a_value_is_respelt_or_refused_whichever_class_the_config_names(target):
     with pytest.raises(InputError, match=r"preprocessor\.normalize=\{'fixed_mean'"):
         to_stock({"preprocessor": {"_target_": target, "normalize": FIXED}}, drop_augmentation=True)
     assert beyond_stock("front_end", {"normalize": FIXED}) == ["normalize"]
+
+
+def test_the_options_of_our_tts_class_are_dropped():
+    config = {"target": EMTTS_TARGET, "recompute": True, "activation_budget": 0.5, "offload": {}}
+    assert to_stock(config) == {"target": STOCK_EMTTS_TARGETS[0]}
 
 
 def test_what_stock_runs_under_its_own_name_is_left_alone():

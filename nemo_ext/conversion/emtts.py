@@ -33,6 +33,7 @@ def to_stock(config: dict[str, Any]) -> None:
         # Left on, it would download other models on every restore and report their scores under the same names.
         config["run_val_inference"] = False
         warnings.warn(f"stock NeMo cannot use {', '.join(chosen)}, so run_val_inference is now off.", stacklevel=2)
-    for key in ("offload", "eval_models", "lean_steps", options.OWN_MULTI_TURN, *options.MULTI_TURN):
+    own = ("offload", "eval_models", "lean_steps", "recompute", "activation_budget")
+    for key in (*own, options.OWN_MULTI_TURN, *options.MULTI_TURN):
         config.pop(key, None)
     config["target"] = STOCK_EMTTS_TARGETS[0]

@@ -6,6 +6,7 @@ import math
 import os
 import random
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from nemo_ext.errors import InputError
-from nemo_ext.formats.budget import within_budget
 from nemo_ext.formats.files import atomic_output, from_home
 from nemo_ext.formats.json_lines import MAX_ENTRY_CHARACTERS, read_entries
 from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 
 # Entries with one of these have something to train on, even with no transcript.
 _OTHER_TARGETS = {"token_labels", "label", "labels"}
+_RANGE = re.compile(r"(\d+)\.\.(\d+)")
+_MAX_FILES = 1_000_000  # NeMo lists them all in memory
 _PATTERN = re.compile(r"[,{(\[<]|_OP_")  # any other name spares the wait for NeMo
 
 
@@ -83,14 +85,14 @@ def expand_paths(spelling: str | Path) -> Iterator[Path]:
     # `Path.exists` raises on a name that is too long.
     if os.path.exists(from_home(spelling)) or not _PATTERN.search(str(spelling)):  # noqa: PTH110
         return iter([from_home(spelling)])
-    import_nemo_quietly()
+    if any(abs(int(last) - int(first)) >= _MAX_FILES for first, last in _RANGE.findall(str(spelling))):
+        raise InputError(f"{spelling} names more than {_MAX_FILES:,} files; correct its range.")
+    if "nemo" not in sys.modules:  # a training job keeps its log
+        import_nemo_quietly()
     from nemo.collections.common.data.lhotse.nemo_adapters import expand_sharded_filepaths
 
-    refusal = f"{spelling} names millions of files; correct its range."
     try:
-        names = within_budget(lambda: expand_sharded_filepaths(f"{{{spelling},}}"), refusal)
-    except InputError:
-        raise
+        names = expand_sharded_filepaths(f"{{{spelling},}}")
     except ValueError:  # unbalanced braces
         names = [spelling]
     return map(from_home, filter(None, names))

@@ -21,6 +21,7 @@ from nemo_ext.formats.files import from_home
 
 _OVERRIDE = re.compile(r"([+~]*)([^.=@]*)")
 _UNSET = (MissingMandatoryValue, InterpolationToMissingValueError)
+_MANY_VALUES, _FEW = 20_000, 100
 _SECONDS_A_VALUE = 5e-5  # about three times what reading one from OmegaConf takes
 
 # NeMo registers the same two when it is imported.
@@ -47,15 +48,9 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = (), *, files_read: 
             content, overrides = _under_model(content), [_aimed_at_model(each) for each in overrides]
         elif not archived and _needs_hydra(content, path, overrides):
             content, overrides = composition.compose(content, path, overrides, files_read), []
-        recipe = OmegaConf.create(content)
-        refusal = f"{path} contains itself through an interpolation, or expands without end, or nearly; simplify that."
-
-        def override_and_resolve() -> None:
-            _override(recipe, overrides)
-            # OmegaConf caches nothing, so a few nested `${...}` can take it hours. This bounds every later reading.
-            _plain(recipe.model if is_bare else recipe, tolerated=(OmegaConfBaseException,))
-
-        within_budget(override_and_resolve, refusal, more_seconds=count_values(content) * _SECONDS_A_VALUE)
+        if count_values(content) > _MANY_VALUES:  # building them takes seconds, which a refusal need not wait for
+            _tried(_abridged(content), [], path, is_bare)
+        recipe = _tried(content, overrides, path, is_bare)
         has_model = isinstance(recipe.get("model"), DictConfig)
     except InputError:
         raise
@@ -82,6 +77,28 @@ def section(
         return _plain(node, tolerated=_UNSET if allow_unset else (), respell=respell, without=without)
     except OmegaConfBaseException as error:
         raise InputError(f"{origin}: {_brief(error)}; set it in the file or as an override.") from None
+
+
+def _tried(content: dict[str, Any], overrides: Sequence[str], path: Path, is_bare: bool) -> DictConfig:
+    """OmegaConf caches nothing, so a few nested `${...}` can take it hours. One reading on a budget bounds the rest."""
+    recipe = OmegaConf.create(content)
+
+    def override_and_resolve() -> None:
+        _override(recipe, overrides)
+        _plain(recipe.model if is_bare else recipe, tolerated=(OmegaConfBaseException,))
+
+    refusal = f"{path} contains itself through an interpolation, or expands without end, or nearly; simplify that."
+    within_budget(override_and_resolve, refusal, more_seconds=count_values(content) * _SECONDS_A_VALUE)
+    return recipe
+
+
+def _abridged(node: Any) -> Any:
+    """Of each list and mapping, the first items and those that hold an interpolation."""
+    if isinstance(node, dict):
+        return {key: _abridged(node[key]) for index, key in enumerate(node) if index < _FEW or "${" in repr(node[key])}
+    if isinstance(node, list):
+        return [_abridged(item) for index, item in enumerate(node) if index < _FEW or "${" in repr(item)]
+    return node
 
 
 def _plain(

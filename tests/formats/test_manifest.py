@@ -1,6 +1,5 @@
 import gzip
 import json
-import signal
 import tracemalloc
 
 import numpy as np
@@ -147,9 +146,8 @@ def test_json_lines_stream_in_bounded_memory(folder):
 
 
 def test_a_range_of_a_billion_files_is_refused():
-    with pytest.raises(InputError, match="millions of files"):
+    with pytest.raises(InputError, match="more than 1,000,000 files"):
         expand_paths("m_{0..999999999}.json")
-    assert signal.getitimer(signal.ITIMER_PROF) == (0, 0)
 
 
 def test_a_bad_item_of_an_array_is_named_by_its_place(folder):

@@ -80,13 +80,16 @@ ENDLESS = {
     "merges": (nested(lambda n: "{<<: [" + f"*a{n}, " * 9 + "]}", "a0: &a0 {k: v}\n") + "model: {}", "150,000 values"),
     "an alias in itself": ("model: &a [*a]", "inside itself"),
     "interpolated lists": (nested(lambda n: "[" + f"'${{a{n}}}', " * 9 + "]") + USE, "expands without end"),
+    "beside a large vocabulary": (
+        nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n") + f"model: {{labels: {list(range(30_000))}}}",
+        "expands without end",
+    ),
     "a text of 10 GB": ("model: {a: '${multiply:x,10000000000}'}", "expands without end"),
     "defaults that double": ("defaults: [double0]\nmodel: {}", "nearly without end"),
     "a default listed many times": (
         f"defaults: {[f'wide@k{n}' for n in range(200)]}\nmodel: {{}}",
         "with its defaults",
     ),
-    "interpolated text": (nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n") + "model: {}", "expands without end"),
     "a section in itself": ("model: {a: {b: '${model}'}}", "itself|parent"),
     "12 MB": ("model: {labels: [" + "a, " * 4_000_000 + "]}", "larger than 4 MiB"),
     "12 MB gzipped": (gzip.compress(b" " * 12_000_000), "larger than 4 MiB"),
