@@ -85,7 +85,7 @@ def _tried(content: dict[str, Any], overrides: Sequence[str], path: Path, is_bar
 
     def override_and_resolve() -> None:
         _override(recipe, overrides)
-        _plain(recipe.model if is_bare else recipe, tolerated=(OmegaConfBaseException,))
+        _plain(recipe.get("model") if is_bare else recipe, tolerated=(OmegaConfBaseException,))
 
     refusal = f"{path} contains itself through an interpolation, or expands without end, or nearly; simplify that."
     within_budget(override_and_resolve, refusal, more_seconds=count_values(content) * _SECONDS_A_VALUE)
