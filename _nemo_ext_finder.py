@@ -1,7 +1,7 @@
 """Makes `nemo.collections.ext` importable, which is the one name this package adds to NeMo.
 
 `nemo_ext.pth` runs this at every interpreter start, so it lives outside the package and imports nothing
-until that name is asked for, unless `NEMO_EXT` is set.
+until that name is asked for, or NeMo is imported while `NEMO_EXT` is set.
 """
 
 import os
@@ -13,13 +13,21 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 COLLECTION = "nemo.collections.ext"
+_HOOKS = {
+    "nemo.core": "expect_a_run",
+    "nemo.collections.asr.modules": "hook_asr_modules",
+    "nemo.collections.tts.models.easy_magpietts_inference": "hook_tts_model",
+    "nemo.collections.tts.models.easy_magpietts": "hook_tts_model",
+}
 
 
 class CollectionFinder:
-    """A `sys.meta_path` finder, and its loader, for that one module."""
+    """A `sys.meta_path` finder, and its loader, for that one module. It is first, so that it sees NeMo's import."""
 
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        if name == "nemo":
+            _watch_nemo()
         if name != COLLECTION:
             return None
         from importlib.machinery import ModuleSpec
@@ -39,15 +47,19 @@ class CollectionFinder:
 
 def install() -> None:
     if CollectionFinder not in sys.meta_path:
-        sys.meta_path.append(CollectionFinder)
-        if os.environ.get("NEMO_EXT", "0") not in ("", "0"):
-            _watch_for_nemo()
+        sys.meta_path.insert(0, CollectionFinder)
+    if "nemo" in sys.modules:
+        _watch_nemo()
 
 
-def _watch_for_nemo() -> None:
-    """Lightning tells us of each Trainer, but nothing tells us of `transcribe`."""
-    from wrapt import register_post_import_hook
-
-    startup = "nemo_ext.callbacks.switch.startup"
-    register_post_import_hook(f"{startup}:expect_a_run", "nemo.core")
-    register_post_import_hook(f"{startup}:hook_transcription", "nemo.collections.asr.parts.mixins.transcription")
+def _watch_nemo() -> None:
+    """Lightning tells us of each Trainer, but nothing tells us of a model that is called without one."""
+    if not _HOOKS or os.environ.get("NEMO_EXT", "0") in ("", "0"):
+        return
+    try:
+        from wrapt import register_post_import_hook
+    except ImportError:  # NeMo needs it too, so this is a program that asks whether NeMo is installed.
+        return
+    while _HOOKS:
+        module, hook = _HOOKS.popitem()
+        register_post_import_hook(f"nemo_ext.switch.first_call:{hook}", module)

@@ -7,21 +7,21 @@ import _nemo_ext_finder
 from nemo_ext.collection import CLASSES
 
 if TYPE_CHECKING:
-    from nemo_ext.asr.accelerate import accelerate as accelerate
     from nemo_ext.asr.encoder import PackedConformerEncoder as PackedConformerEncoder
     from nemo_ext.asr.normalizer import FusedNormalizer as FusedNormalizer
     from nemo_ext.asr.preprocessor import FusedMelPreprocessor as FusedMelPreprocessor
     from nemo_ext.asr.spec_augment import FastSpecAugment as FastSpecAugment
     from nemo_ext.asr.transducer_joint import FusedTransducerJoint as FusedTransducerJoint
     from nemo_ext.callbacks.exact_evaluation import ExactEvaluation as ExactEvaluation
-    from nemo_ext.callbacks.fast_front_end import FastFrontEnd as FastFrontEnd
     from nemo_ext.callbacks.length_bucketing import LengthBucketing as LengthBucketing
     from nemo_ext.callbacks.offload_auxiliary_models import OffloadAuxiliaryModels as OffloadAuxiliaryModels
     from nemo_ext.callbacks.prefetch import Prefetch as Prefetch
     from nemo_ext.callbacks.spec_augment_schedule import SpecAugmentSchedule as SpecAugmentSchedule
-    from nemo_ext.callbacks.switch.callback import Accelerate as Accelerate
     from nemo_ext.data.prefetcher import Prefetcher as Prefetcher
     from nemo_ext.ops.normalize import normalize_batch as normalize_batch
+    from nemo_ext.switch.accelerate import accelerate as accelerate
+    from nemo_ext.switch.callbacks import Accelerate as Accelerate
+    from nemo_ext.switch.callbacks import FastFrontEnd as FastFrontEnd
     from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel as OffloadedEasyMagpieTTSModel
 
 # `pip install --target` leaves the .pth file unread.
@@ -30,7 +30,7 @@ _nemo_ext_finder.install()
 _HOMES = {
     **CLASSES,
     "Prefetcher": "nemo_ext.data.prefetcher",
-    "accelerate": "nemo_ext.asr.accelerate",
+    "accelerate": "nemo_ext.switch.accelerate",
     "normalize_batch": "nemo_ext.ops.normalize",
 }
 

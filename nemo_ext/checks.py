@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import TypeGuard
 
@@ -34,6 +34,13 @@ def check_share(name: str, value: object, hint: str = "") -> None:
 
 def check_flag(name: str, value: object) -> None:
     require(isinstance(value, bool), name, value, "true or false")
+
+
+def check_names(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            hint = f"did you mean {closest(name, known)!r}?" if known else "it has none."
+            raise InputError(f"{owner} has no option {name!r}; {hint}")
 
 
 def closest(word: str, names: Iterable[str]) -> str:

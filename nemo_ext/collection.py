@@ -11,9 +11,9 @@ from nemo_ext.replacements import REPLACEMENTS
 
 CLASSES = {
     **{replacement.name: replacement.home for replacement in REPLACEMENTS},
-    "Accelerate": "nemo_ext.callbacks.switch.callback",
+    "Accelerate": "nemo_ext.switch.callbacks",
     "ExactEvaluation": "nemo_ext.callbacks.exact_evaluation",
-    "FastFrontEnd": "nemo_ext.callbacks.fast_front_end",
+    "FastFrontEnd": "nemo_ext.switch.callbacks",
     "FusedNormalizer": "nemo_ext.asr.normalizer",
     "LengthBucketing": "nemo_ext.callbacks.length_bucketing",
     "OffloadAuxiliaryModels": "nemo_ext.callbacks.offload_auxiliary_models",

@@ -3,27 +3,32 @@
 import inspect
 import random
 import warnings
-from typing import Any, Self
+from typing import Any
 
 import torch
 from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor
+from nemo.collections.asr.parts.preprocessing.features import FilterbankFeatures
 from torch import Tensor
 
-from nemo_ext.asr.featurizer import FusedFilterbankFeatures
+from nemo_ext.asr.featurizer import FusedFilterbankFeatures, log_mel_options
 from nemo_ext.asr.neural_types import light_typecheck
 from nemo_ext.asr.not_scriptable import NotScriptable
 from nemo_ext.asr.preprocessor_arguments import TAPERED_WINDOWS, arguments_for_stock
-from nemo_ext.asr.preprocessor_parity import check_same_features, why_features_would_change
-from nemo_ext.asr.replacing import ReplacesStock
+from nemo_ext.checks import check_names
 from nemo_ext.errors import InputError
+from nemo_ext.ops.backend import check_backend
+from nemo_ext.ops.log_mel import log_mel
+from nemo_ext.ops.normalize.options import FIXED, fixed_statistics, kind_of
 from nemo_ext.ops.option_values import plain
 from nemo_ext.ops.python_rng import own_generator
 from nemo_ext.replacements import Options
+from nemo_ext.switch.checks import front_end
+from nemo_ext.switch.guard import StandsIn, newer_arguments, refuse_newer_arguments
 
 STOCK_ARGUMENTS = tuple(inspect.signature(AudioToMelSpectrogramPreprocessor.__init__).parameters)[1:]
 
 
-class FusedMelPreprocessor(ReplacesStock, NotScriptable, AudioToMelSpectrogramPreprocessor):
+class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreprocessor):
     """`AudioToMelSpectrogramPreprocessor` in one fused pass, with the same arguments, state dict and results.
 
     Args:
@@ -33,6 +38,8 @@ class FusedMelPreprocessor(ReplacesStock, NotScriptable, AudioToMelSpectrogramPr
     Example:
         features, frames = FusedMelPreprocessor(features=80)(input_signal=audio, length=samples)
     """
+
+    checks = front_end
 
     def __init__(
         self,
@@ -65,7 +72,9 @@ class FusedMelPreprocessor(ReplacesStock, NotScriptable, AudioToMelSpectrogramPr
         stft_exact_pad: bool = False,
         stft_conv: bool = False,
         backend: str = "auto",
+        **newer: Any,
     ) -> None:
+        refuse_newer_arguments(FusedMelPreprocessor, AudioToMelSpectrogramPreprocessor, newer)
         given = {name: value for name, value in locals().items() if name in STOCK_ARGUMENTS}
         arguments = arguments_for_stock(given)
         with warnings.catch_warnings():
@@ -76,22 +85,52 @@ class FusedMelPreprocessor(ReplacesStock, NotScriptable, AudioToMelSpectrogramPr
             # Stock builds it in the default dtype, which bf16-true changes.
             stock.window = self.torch_windows[window](self.win_length, periodic=False, dtype=torch.float32)
         stock.pad_to = plain(pad_to)
-        self.featurizer: FusedFilterbankFeatures = FusedFilterbankFeatures(stock, backend, own_generator(rng))
+        FusedFilterbankFeatures.convert(stock, own_generator(rng))
+        self.set_options({"backend": backend})
         self._check_buffers(arguments["features"] * arguments["frame_splicing"])
 
     @classmethod
-    def replacing(cls, module: AudioToMelSpectrogramPreprocessor, options: Options) -> Self:
-        new = cls(**options)
-        new.featurizer = FusedFilterbankFeatures(module.featurizer, new.featurizer.backend, new.featurizer._rng)
-        new.dtype_sentinel_tensor = module.dtype_sentinel_tensor
-        return new.train(module.training)
+    def check_options(cls, options: Options) -> None:
+        check_names(cls.__name__, options, cls.OWN_ATTRIBUTES)
+        check_backend(options.get("backend", "auto"))
 
-    @classmethod
-    def why_no_gain(cls, module: AudioToMelSpectrogramPreprocessor, model: Any) -> str | None:
-        return None if isinstance(module, cls) else why_features_would_change(module, model)
+    def set_options(self, options: Options) -> None:
+        super().set_options(options)
+        if not self.is_switched and "backend" in options:
+            self.featurizer.backend = options["backend"]
 
-    def check_against(self, stock: AudioToMelSpectrogramPreprocessor) -> None:
-        check_same_features(self, stock)
+    def make_own(self) -> None:
+        super().make_own()
+        if type(self.featurizer) is FilterbankFeatures:
+            seed = (getattr(self, "_cfg", None) or {}).get("rng")
+            FusedFilterbankFeatures.convert(self.featurizer, own_generator(seed)).backend = self.backend
+
+    def note(self) -> str:
+        is_fixed = kind_of(self.running_featurizer.normalize) == FIXED
+        return "a saved file will need nemo_ext, for the fixed statistics in normalize" if is_fixed else ""
+
+    @property
+    def running_featurizer(self) -> Any:
+        """Stock's featurizer keeps a `forward` bound to itself, so a deep copy of it runs the original."""
+        bound = getattr(vars(self.featurizer).get("forward"), "__wrapped__", None)
+        return getattr(bound, "__self__", self.featurizer)
+
+    def normalization(self, device: torch.device) -> tuple[int, Tensor | None]:
+        """The kind that stock's featurizer is set to, and its fixed statistics."""
+        setting, notes = self.running_featurizer.normalize, self.guard.notes
+        if (kind := kind_of(setting)) != FIXED:
+            return kind, None
+        if notes.get("setting") is not setting or notes["statistics"].device != device:
+            with torch.inference_mode(False):
+                notes.update(statistics=fixed_statistics(setting, device), setting=setting)
+        return kind, notes["statistics"]
+
+    def fused_features(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """From stock's featurizer as it is, buffers that a cast has rounded included."""
+        stock, (kind, fixed) = self.running_featurizer, self.normalization(audio.device)
+        window, filters = (each.to(audio.device, torch.float32) for each in (stock.window, stock.fb))
+        options, dtype = log_mel_options(stock, kind), self.dtype_sentinel_tensor.dtype
+        return log_mel(audio, lengths, window, filters, options, fixed=fixed, dtype=dtype, backend=self.backend)
 
     def _check_buffers(self, features: int) -> None:
         fixed, filters = self.featurizer.fixed_statistics, self.featurizer.fb
@@ -105,6 +144,24 @@ class FusedMelPreprocessor(ReplacesStock, NotScriptable, AudioToMelSpectrogramPr
             )
 
     @light_typecheck
-    def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, input_signal: Tensor, length: Tensor, **newer: Any) -> tuple[Tensor, Tensor]:
         """`[batch, samples]` and its lengths to `[batch, mels, frames]`, in the module's dtype, and its lengths."""
+        if self._needs_stock(input_signal, length, newer):
+            return self.stock_forward(input_signal=input_signal, length=length, **newer)
+        if self.is_switched:
+            return self.fused_features(input_signal, length)
         return self.featurizer(input_signal, length, dtype=self.dtype_sentinel_tensor.dtype)
+
+    def _needs_stock(self, audio: Tensor, lengths: Tensor, newer: Options) -> bool:
+        if newer and (unknown := newer_arguments(AudioToMelSpectrogramPreprocessor.forward, newer)):
+            return bool(self.report(f"it does not know the argument {', '.join(unknown)}"))
+        if not isinstance(self.featurizer, FusedFilterbankFeatures) and not self.is_switched:
+            return bool(self.report("its featurizer has been replaced"))
+        if not self.is_switched:
+            return bool(self.fallback_reason(audio))
+        if self.fallback_reason(audio, is_too_small=len(audio) == 1 and not torch.is_grad_enabled()):
+            return True
+        stock = self.running_featurizer
+        is_plain = audio.dim() == 2 and audio.is_floating_point() and lengths.shape == audio.shape[:1]
+        is_served = is_plain and stock.pad_to != "max" and stock.fb.device == audio.device
+        return bool(self.report(None if is_served else "of its input's shape, dtype or device, or pad_to='max'"))

@@ -1,5 +1,6 @@
 """The fast SpecAugment module."""
 
+import dataclasses
 import inspect
 import random
 import warnings
@@ -7,14 +8,14 @@ from typing import Any, Self
 
 import torch
 from nemo.collections.asr.modules import SpectrogramAugmentation
+from nemo.collections.asr.parts.submodules.spectr_augment import SpecAugment, SpecCutout
 from torch import Tensor
 
 from nemo_ext.asr.neural_types import light_typecheck
 from nemo_ext.asr.not_scriptable import NotScriptable
 from nemo_ext.asr.packed_sequences import padded_rows
-from nemo_ext.asr.replacing import ReplacesStock
-from nemo_ext.asr.spec_augment_parity import check_same_masks, why_masks_would_change
-from nemo_ext.checks import require
+from nemo_ext.checks import check_names, require
+from nemo_ext.errors import InputError
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.lengths import checked_lengths
 from nemo_ext.ops.masks import apply_masks, row_means, warp
@@ -23,16 +24,22 @@ from nemo_ext.ops.masks.settings import MaskSettings
 from nemo_ext.ops.option_values import check_switch, is_fill, plain
 from nemo_ext.ops.python_rng import own_generator
 from nemo_ext.replacements import Options
+from nemo_ext.switch.checks import spec_augment as spec_augment_checks
+from nemo_ext.switch.guard import StandsIn, argument_names, newer_arguments, refuse_newer_arguments
+from nemo_ext.switch.watch import is_foreign
 
-# Stock's submodule, its attribute, and the argument that set it.
-_STOCK_MASK_SETTINGS = [
-    *(("spec_augment", name, name) for name in ("freq_masks", "time_masks", "freq_width", "time_width", "mask_value")),
-    *(("spec_cutout", name, name) for name in ("rect_masks", "rect_time", "rect_freq")),
-    ("spec_augment", "use_vectorized_code", "use_vectorized_spec_augment"),
+# Each argument that one of stock's submodules holds: its name, the submodule, and its attribute there.
+_IN_CHILDREN = [
+    *((name, "spec_augment", name) for name in ("freq_masks", "time_masks", "freq_width", "time_width", "mask_value")),
+    *((name, "spec_cutout", name) for name in ("rect_masks", "rect_time", "rect_freq")),
+    ("use_vectorized_spec_augment", "spec_augment", "use_vectorized_code"),
 ]
+_SETTINGS = [field.name for field in dataclasses.fields(MaskSettings)]
+_ON_THE_MODULE = ("mask_value", "backend", "inplace")
+_SWITCHES = ("use_vectorized_spec_augment", "use_numba_spec_augment", "legacy_mode", "inplace")
 
 
-class FastSpecAugment(ReplacesStock, NotScriptable, SpectrogramAugmentation):
+class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
     """`SpectrogramAugmentation` in one pass. By default it masks the same cells, within each row's length.
 
     Symbols are those of Park et al. (2019, 2020): `freq_masks` is m_F, `freq_width` F, `time_masks` m_T, and
@@ -53,6 +60,11 @@ class FastSpecAugment(ReplacesStock, NotScriptable, SpectrogramAugmentation):
     Example:
         masked = FastSpecAugment(freq_masks=2, time_masks=10, time_width=0.05)(input_spec=features, length=frames)
     """
+
+    checks = spec_augment_checks
+    OWN_ATTRIBUTES = ("backend", "inplace", "sampler", "_is_asked_to_differ")
+    inplace = False
+    _is_asked_to_differ = False
 
     def __init__(
         self,
@@ -76,75 +88,157 @@ class FastSpecAugment(ReplacesStock, NotScriptable, SpectrogramAugmentation):
         time_mask_rate: float | None = None,
         probability: float = 1.0,
         time_warp: int = 0,
+        **newer: Any,
     ) -> None:
+        options = {name: value for name, value in locals().items() if name in argument_names(FastSpecAugment)}
+        refuse_newer_arguments(FastSpecAugment, SpectrogramAugmentation, newer)
         super().__init__()
-        del self.spec_cutout, self.spec_augment  # lambdas, which cannot be pickled
-        check_switch("use_vectorized_spec_augment", use_vectorized_spec_augment)
-        check_switch("use_numba_spec_augment", use_numba_spec_augment)
-        check_switch("legacy_mode", legacy_mode)
-        check_switch("inplace", inplace)
-        if use_numba_spec_augment:
-            warnings.warn("use_numba_spec_augment has no effect on FastSpecAugment; remove it.", stacklevel=2)
-        require(mask_value == "mean" or is_fill(mask_value), "mask_value", mask_value, "a number or 'mean'")
-        settings = MaskSettings(
-            freq_masks=freq_masks,
-            time_masks=time_masks,
-            freq_width=freq_width,
-            time_width=time_width,
-            rect_masks=rect_masks,
-            rect_time=rect_time,
-            rect_freq=rect_freq,
-            legacy_mode=bool(legacy_mode) or not use_vectorized_spec_augment,
-            sampling=sampling,
-            max_masked_share=max_masked_share,
-            time_mask_rate=time_mask_rate,
-            probability=probability,
-            time_warp=time_warp,
-        )
-        self.sampler = MaskSampler(settings, own_generator(rng))
-        self.mask_value, self.inplace, self.backend = plain(mask_value), bool(inplace), check_backend(backend)
+        self.sampler = MaskSampler(MaskSettings())
+        self.make_own()
+        self.set_options(options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "spec_augment"):  # Formats 1 and 2 kept the settings in the sampler alone.
+            settings = vars(self.sampler.settings) | {"mask_value": state["mask_value"]}
+            self.make_own()
+            self.set_options(settings)
 
     @classmethod
-    def running_options(cls, module: SpectrogramAugmentation, configured: Options) -> Options:
-        if isinstance(module, cls):
-            return configured
-        options, defaults = dict(configured), inspect.signature(SpectrogramAugmentation.__init__).parameters
-        for part, attribute, name in _STOCK_MASK_SETTINGS:
-            written = options.get(name, defaults[name].default)
-            running = getattr(getattr(module, part), attribute, 0 if name.endswith("_masks") else written)
-            if running != written:
-                options[name] = plain(running)
-        return options
+    def check_options(cls, options: Options) -> None:
+        check_names(cls.__name__, options, argument_names(FastSpecAugment))
+        for name in _SWITCHES:
+            check_switch(name, options.get(name))
+        fill = options.get("mask_value", 0.0)
+        require(fill == "mean" or is_fill(fill), "mask_value", fill, "a number or 'mean'")
+        check_backend(options.get("backend", "auto"))
+        own_generator(options.get("rng"))
+        # The module may supply the time masks and the sampling that other options need.
+        needed: Options = {"time_masks": 1} | ({"sampling": "balanced"} if options.get("max_masked_share") else {})
+        MaskSettings(**needed | {name: options[name] for name in _SETTINGS if name in options})
 
     @classmethod
-    def replacing(cls, module: SpectrogramAugmentation, options: Options) -> Self:
-        return cls(**options).train(module.training)
+    def take_over(cls, module: Any) -> Self:
+        module.sampler = MaskSampler(MaskSettings())
+        return super().take_over(module)
 
-    @classmethod
-    def why_no_gain(cls, module: SpectrogramAugmentation, model: Any) -> str | None:
-        return None if isinstance(module, cls) else why_masks_would_change(module, model)
+    def make_own(self) -> None:
+        """Stock has a lambda for a part that is off, which cannot be pickled or given masks later."""
+        super().make_own()
+        for name, kind in (("spec_cutout", SpecCutout), ("spec_augment", SpecAugment)):
+            if not isinstance(part := getattr(self, name, None), torch.nn.Module) and not is_foreign(part):
+                setattr(self, name, kind().train(self.training))
 
-    def check_against(self, stock: SpectrogramAugmentation, device: torch.device | None = None) -> None:
-        """Neither module holds a tensor, so `device` is by default the current GPU if this process uses one."""
-        uses_gpu = torch.cuda.is_initialized() and self.backend != "numba"
-        check_same_masks(self, stock, device or torch.device("cuda" if uses_gpu else "cpu"))
+    def set_options(self, options: Options) -> None:
+        super().set_options(options)
+        if options.get("use_numba_spec_augment"):
+            warnings.warn("use_numba_spec_augment has no effect on FastSpecAugment; remove it.", stacklevel=3)
+        if options.keys() <= {"backend", "inplace"}:
+            return
+        given = {name: plain(value) for name, value in options.items()}
+        if "legacy_mode" in given:
+            is_vectorized = given.get("use_vectorized_spec_augment", True)
+            given["use_vectorized_spec_augment"] = is_vectorized and not given["legacy_mode"]
+        self.sampler.settings = _settings(self.sampler.settings, self._in_children() | given)
+        self._is_asked_to_differ = True
+        if "rng" in options:
+            self.sampler.rng = own_generator(options["rng"])
+        for name, child, attribute in _IN_CHILDREN:
+            if name in given:
+                if not isinstance(getattr(self, child), torch.nn.Module):
+                    setattr(self, child, (SpecAugment if child == "spec_augment" else SpecCutout)())
+                setattr(getattr(self, child), attribute, given[name])
+
+    def running_options(self, configured: Options) -> Options:
+        defaults = inspect.signature(FastSpecAugment.__init__).parameters
+        running = vars(self.current_settings()) | {name: getattr(self, name) for name in _ON_THE_MODULE}
+        written = {name: configured.get(name, defaults[name].default) for name in running}
+        written["legacy_mode"] = written["legacy_mode"] or not configured.get("use_vectorized_spec_augment", True)
+        return {name: value for name, value in running.items() if value != written[name]}
+
+    @property
+    def mask_value(self) -> float | str:
+        return getattr(self.spec_augment, "mask_value", 0.0)
+
+    @mask_value.setter
+    def mask_value(self, value: float | str) -> None:
+        self.set_options({"mask_value": value})
+
+    @property
+    def draws_as_stock(self) -> bool:
+        """Whether it is switched, with no option that asks for other masks than stock's."""
+        return self.is_switched and not self._is_asked_to_differ
+
+    def current_settings(self) -> MaskSettings:
+        """Stock's submodules hold stock's arguments, where a script may change them at any time."""
+        settings, running = self.sampler.settings, self._in_children()
+        running["legacy_mode"] = not running.pop("use_vectorized_spec_augment", not settings.legacy_mode)
+        running.pop("mask_value", None)
+        for name, value in running.items():
+            known = getattr(settings, name)
+            if known != value or isinstance(known, float) != isinstance(value, float):  # 1 frame is not a share of 1.0.
+                return self._adopt(running)
+        return settings
 
     @light_typecheck
-    def forward(self, input_spec: Tensor, length: Tensor) -> Tensor:
+    def forward(self, input_spec: Tensor, length: Tensor, **newer: Any) -> Tensor:
         """Augment `[batch, bins, frames]`, given the valid frames of each row."""
-        length, settings = checked_lengths(length, input_spec), self.sampler.settings
-        if input_spec.numel() == 0 or not (sum(settings.box_counts) or settings.time_warp):
-            return input_spec
-        masks, warps = self.sampler.draw(length, input_spec.shape[1], input_spec.shape[2], self.backend)
-        fill = row_means(input_spec, length, self.backend) if self.mask_value == "mean" else float(self.mask_value)
+        if self.fallback_reason(input_spec) or self.report(self._input_reason(input_spec, newer)):
+            return self.stock_forward(input_spec=input_spec, length=length, **newer)
+        return self.masked(input_spec, length)
+
+    def masked(self, features: Tensor, length: Tensor) -> Tensor:
+        length, settings = checked_lengths(length, features), self.current_settings()
+        if features.numel() == 0 or not (sum(settings.box_counts) or settings.time_warp):
+            return features
+        masks, warps = self.sampler.draw(length, features.shape[1], features.shape[2], self.backend)
+        fill = row_means(features, length, self.backend) if self.mask_value == "mean" else float(self.mask_value)
         inplace = self.inplace
         if warps is not None:
-            input_spec, inplace = warp(input_spec, length, warps, self.backend), True  # the warped copy is ours
-        return apply_masks(input_spec, length, masks, fill=fill, inplace=inplace, backend=self.backend)
+            features, inplace = warp(features, length, warps, self.backend), True  # the warped copy is ours
+        if self.draws_as_stock:  # Stock masks the padding too.
+            length = torch.full_like(length, features.shape[2])
+        return apply_masks(features, length, masks, fill=fill, inplace=inplace, backend=self.backend)
+
+    def _input_reason(self, features: Tensor, newer: Options) -> str | None:
+        if newer and (unknown := newer_arguments(SpectrogramAugmentation.forward, newer)):
+            return f"it does not know the argument {', '.join(unknown)}"
+        if not self.draws_as_stock:
+            return None
+        try:
+            self.current_settings()
+        except InputError as error:
+            return str(error).partition(";")[0]
+        return "stock stops the gradient to its input, and ours lets it pass" if features.requires_grad else None
+
+    def _in_children(self) -> Options:
+        children = {"spec_augment": self.spec_augment, "spec_cutout": self.spec_cutout}
+        off = {"freq_masks": 0, "time_masks": 0, "rect_masks": 0}
+        return off | {
+            name: getattr(children[child], attribute)
+            for name, child, attribute in _IN_CHILDREN
+            if hasattr(children[child], attribute)
+        }
+
+    @torch.compiler.disable
+    def _adopt(self, running: Options) -> MaskSettings:
+        self.sampler.settings = _settings(self.sampler.settings, running)
+        return self.sampler.settings
 
     def forward_packed(self, input_spec: Any) -> Any:
-        """What a later NeMo calls on rows laid end to end. Inherited, it would look for stock's submodules."""
+        """What a later NeMo calls on rows laid end to end. Inherited, it would leave our options out."""
+        if self.draws_as_stock:
+            return super().forward_packed(input_spec)
         width = input_spec.padded_length or input_spec.max_seqlen
         padded, is_valid = padded_rows(input_spec.data, input_spec.lengths, width)
         masked = self.forward(input_spec=padded.transpose(1, 2), length=input_spec.lengths)
         return input_spec.with_data(masked.transpose(1, 2)[is_valid])
+
+
+def _settings(settings: MaskSettings, options: Options) -> MaskSettings:
+    changes = {name: options[name] for name in _SETTINGS if name in options}
+    if "use_vectorized_spec_augment" in options:
+        changes["legacy_mode"] = not options["use_vectorized_spec_augment"]
+    if changes.get("time_masks") == 0 and "time_mask_rate" not in options:
+        changes["time_mask_rate"] = None  # A script has turned the time masks off.
+    return dataclasses.replace(settings, **changes)

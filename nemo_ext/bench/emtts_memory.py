@@ -16,6 +16,7 @@ from nemo_ext.measuring.report import table
 from nemo_ext.offload import format_bytes
 from nemo_ext.testing.quiet import quietly
 from nemo_ext.testing.toy_tts import single_turn
+from nemo_ext.tts.lean.steps import skip_comparison
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 
 BUDGET = "30GiB"
@@ -64,6 +65,7 @@ class _Allocations(TorchDispatchMode):
 
 def bytes_kept(model: Any, batch: dict[str, Any], *, mixed: bool, skips_large: bool = False) -> int:
     """All that a step's forward pass allocates and its loss keeps alive. `mixed` is bf16-mixed."""
+    skip_comparison(model)
     with _Allocations(skips_large) as allocations, torch.autocast("cpu", torch.bfloat16, enabled=mixed):
         loss = model.train().training_step(batch, 0)
     kept = allocations.alive()

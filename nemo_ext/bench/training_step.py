@@ -9,12 +9,12 @@ from nemo.collections.asr.models import EncDecCTCModel
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from nemo_ext.asr.accelerate import accelerate
 from nemo_ext.bench.contenders import MASK_RECIPE, noise_batch
 from nemo_ext.bench.kernels import Comparison, compare
 from nemo_ext.conversion.config import to_stock
 from nemo_ext.formats.files import recipe_path
 from nemo_ext.formats.recipes import load_recipe, section
+from nemo_ext.switch.accelerate import accelerate
 
 # The demo's model, and the sizes of NeMo's Conformer-CTC Small.
 ENCODERS: tuple[dict[str, int], ...] = (

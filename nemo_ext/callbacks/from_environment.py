@@ -4,11 +4,12 @@ import os
 import sys
 from typing import Any
 
-from nemo_ext.callbacks.switch.choices import choices_from_environment
 from nemo_ext.checks import closest
 from nemo_ext.collection import CLASSES
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import PREFIX, REPLACEMENTS, Replacement
+from nemo_ext.switch.choices import VARIABLE as SWITCH
+from nemo_ext.switch.choices import choices_from_environment
 
 VARIABLE = "NEMO_EXT_CALLBACKS"
 
@@ -17,16 +18,17 @@ def callbacks_from_environment() -> list[Any]:
     """What `NEMO_EXT` and `NEMO_EXT_CALLBACKS` ask for, and a check on a Hydra recipe that names our modules."""
     callbacks: list[Any] = []
     if (choices := choices_from_environment()) is not None:
-        from nemo_ext.callbacks.switch.callback import Accelerate
+        from nemo_ext.switch.callbacks import Accelerate
 
-        callbacks.append(Accelerate(**choices.named))
+        callbacks.append(switch := Accelerate())
+        switch.choices = choices.checked(SWITCH)
     if path := os.environ.get(VARIABLE):
-        from nemo_ext.callbacks.switch.unused import RunWitness
+        from nemo_ext.switch.unused import RunWitness
 
-        complaint = f"{VARIABLE} did nothing: this script never ran its Trainer. NEMO_EXT=1 also acts in `transcribe`."
+        complaint = f"{VARIABLE} did nothing: this script never ran its Trainer. NEMO_EXT=1 also acts without one."
         callbacks += [*_listed_callbacks(path), RunWitness(VARIABLE, complaint)]
     if named := _modules_in_the_recipe():
-        from nemo_ext.callbacks.switch.unused import IgnoredTargets
+        from nemo_ext.switch.unused import IgnoredTargets
 
         callbacks.append(IgnoredTargets(named))
     return callbacks

@@ -10,6 +10,7 @@ from torch import nn
 from nemo_ext.callbacks.base import YamlCallback
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import EMTTS_TARGET
+from nemo_ext.switch.unused import refuse_an_ignored_model_class
 from nemo_ext.tts.auxiliary_models import AuxiliaryModelOffloader
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 from nemo_ext.tts.options import chosen_eval_models
@@ -45,11 +46,7 @@ def _refuse_options_of_our_class(model: EasyMagpieTTSModel) -> None:
             "This NeMo's EasyMagpieTTSModel ignores model.use_multiturn_dataset, and the callback only moves "
             f"models. Remove the option, or train {EMTTS_TARGET}."
         )
-    if model.cfg.get("target") == EMTTS_TARGET:
-        raise InputError(
-            f"model.target is {EMTTS_TARGET}, but this script built {kind.__name__}, so the saved .nemo would name a "
-            "class that did not train it. Remove model.target, or use a script that reads it."
-        )
+    refuse_an_ignored_model_class(model)
 
 
 def _swap_validation_models(model: EasyMagpieTTSModel, undo: ExitStack) -> None:
@@ -63,7 +60,7 @@ def _swap_validation_models(model: EasyMagpieTTSModel, undo: ExitStack) -> None:
         logging.warning(message)
     elif chosen_eval_models(model.cfg):
         with isolate_rng():  # Building them draws weights.
-            chosen = load_validation_models(model.cfg)
+            chosen = load_validation_models(model.cfg, model._trainer)
         for name, part in chosen.items():
             stocks = getattr(model, name, None)
             undo.callback(setattr, model, name, stocks.cpu() if isinstance(stocks, nn.Module) else stocks)

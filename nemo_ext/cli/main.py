@@ -14,10 +14,10 @@ from types import ModuleType
 
 from nemo_ext import cli
 from nemo_ext.callbacks import from_environment
-from nemo_ext.callbacks.switch import choices
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import NO_ROOM
 from nemo_ext.plumbing.quiet_nemo import show_only_our_warnings
+from nemo_ext.switch import choices
 
 
 def commands(package: ModuleType) -> dict[str, ModuleType]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nemo_ext.data.background import Background
-from nemo_ext.data.transfer import Transfer
+from nemo_ext.data.transfer import Transfer, move_objects
 
 if TYPE_CHECKING:
     from nemo_ext.data.prefetcher import Prefetcher
@@ -81,7 +81,8 @@ class PrefetchPass(Iterator[Any]):
             if transfer.batch is not _END:
                 self._owner._consumed(position)
                 self._read_ahead()
-                return transfer.finish()
+                batch = transfer.finish()  # Under a trainer, Lightning moves what is left.
+                return batch if self._owner._is_shared else move_objects(batch, self._owner._device)
         except BaseException:
             self.close()  # The traceback keeps this object alive, so the finalizer would come too late.
             raise

@@ -20,9 +20,12 @@ class Transfer:
 
     @classmethod
     def start(cls, batch: Any, device: torch.device) -> "Transfer":
-        """Begin the copy. On CUDA it goes through pinned memory, on a side stream."""
+        """Begin the copy. On CUDA it goes through pinned memory, on a side stream.
+
+        An object with a `to` of its own may keep some tensors on the CPU, so it is left for `move_objects`.
+        """
         if device.type != "cuda":
-            return cls(map_tensors(batch, lambda tensor: tensor.to(device)))
+            return cls(map_tensors(batch, lambda tensor: tensor.to(device), _unchanged))
         tensors = []
 
         def upload(tensor: Tensor) -> Tensor:
@@ -35,7 +38,7 @@ class Transfer:
 
         stream = side_stream(device, "batches")
         with torch.cuda.device(device), torch.cuda.stream(stream):
-            return cls(map_tensors(batch, upload), stream.record_event(), tensors)
+            return cls(map_tensors(batch, upload, _unchanged), stream.record_event(), tensors)
 
     def finish(self) -> Any:
         """The batch, safe to use on the caller's current stream. Does not block the host."""
@@ -47,6 +50,15 @@ class Transfer:
                 if tensor.layout == torch.strided:
                     tensor.record_stream(stream)
         return self.batch
+
+
+def move_objects(batch: Any, device: torch.device) -> Any:
+    """Call the `to` of each object that has one, as Lightning would."""
+    return map_tensors(batch, _unchanged, lambda each: each if (moved := each.to(device)) is None else moved)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 def _pinned(tensor: Tensor) -> Tensor:

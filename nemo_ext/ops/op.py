@@ -64,6 +64,10 @@ class Op(Generic[Kernels, Variant]):
         _say_once(f"nemo_ext: {self.name} on {device} runs on {backend}, {reason}.")
         return self._choices.setdefault(key, self.reference if backend == "torch" else self._load(backend))
 
+    def failure(self, requested: str, device: torch.device) -> str | None:
+        """Why `auto` has given up this device's kernels, if it has. Plain torch may be far slower than stock."""
+        return self._failures.get((NATIVE_BACKENDS.get(device.type, ""), device)) if requested == "auto" else None
+
     def _choose(self, requested: str, device: torch.device, variant: Variant, unsupported: str) -> tuple[str, str]:
         if check_backend(requested) == "torch":
             return "torch", "as asked"

@@ -11,7 +11,6 @@ from nemo.collections.asr.metrics.wer import word_error_rate
 from nemo.collections.asr.models import ASRModel, EncDecCTCModel
 from omegaconf import DictConfig, OmegaConf
 
-from nemo_ext.callbacks.switch.callback import Accelerate
 from nemo_ext.conversion.config import to_stock
 from nemo_ext.formats.files import atomic_output, recipe_path
 from nemo_ext.formats.manifest import Utterance, write_manifest
@@ -21,6 +20,7 @@ from nemo_ext.measuring.report import table
 from nemo_ext.measuring.step_meter import StepMeter
 from nemo_ext.measuring.timing import keep_allocator_warm
 from nemo_ext.plumbing.quiet_nemo import explained
+from nemo_ext.switch.callbacks import Accelerate
 from nemo_ext.tools.audio import load_audio, with_readable_audio
 
 _STOCK, _SWITCH = "Stock", "NEMO_EXT=1"

@@ -3,14 +3,14 @@
 import copy
 import pickle
 import random
-from types import SimpleNamespace
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nemo.collections.asr.losses.rnnt import RNNTLoss
-from nemo.collections.asr.modules import RNNTJoint, SampledRNNTJoint
+from nemo.collections.asr.modules import RNNTJoint
 from nemo.collections.common.parts.adapter_modules import LinearAdapterConfig
 from omegaconf import OmegaConf
 
@@ -18,6 +18,7 @@ from nemo_ext import FusedTransducerJoint
 from nemo_ext.errors import InputError
 from nemo_ext.ops.transducer import lattice
 from tests.support.logs import nemo_log
+from tests.support.tf32 import Tf32
 from tests.support.transducer_cases import assert_same
 
 VOCABULARY, DURATIONS = 7, [0, 1, 3]
@@ -175,7 +176,7 @@ def test_omega_is_drawn_once_for_each_of_stocks_sub_batches(fuse_loss_wer, sub_b
 
 
 @pytest.mark.parametrize("fuse_loss_wer", [False, True])
-@pytest.mark.parametrize("reason", ["MultiblankRNNTLossPytorch", "adapters", "hooks"])
+@pytest.mark.parametrize("reason", ["MultiblankRNNTLossPytorch", "adapters", "hook"])
 def test_what_it_cannot_fuse_runs_stocks_code_and_the_log_says_so_once(reason, fuse_loss_wer):
     loss = {"loss_name": "multiblank_rnnt_pytorch", "big_blank_durations": [2]} if "Loss" in reason else {}
     pairs = [
@@ -185,7 +186,7 @@ def test_what_it_cannot_fuse_runs_stocks_code_and_the_log_says_so_once(reason, f
         if reason == "adapters":
             torch.manual_seed(0)
             joint.add_adapter("extra", OmegaConf.structured(LinearAdapterConfig(in_features=12, dim=3)))
-        elif reason == "hooks":
+        elif reason == "hook":
             joint.joint_net[-1].register_forward_hook(lambda module, inputs, output: output * 2)
     with nemo_log() as lines:
         ours, stock, _ = (loss_of(*pair, batch()) for pair in (*pairs, pairs[0]))
@@ -203,9 +204,6 @@ def test_a_subclass_with_logits_of_its_own_is_not_fused():
     logits = joint(encoder_outputs=inputs["encoder_outputs"], decoder_outputs=inputs["decoder_outputs"])
     lengths = {"input_lengths": inputs["encoder_lengths"], "target_lengths": inputs["transcript_lengths"]}
     assert loss_of(joint, loss, inputs) == loss(log_probs=logits, targets=inputs["transcripts"], **lengths)
-    sizes = {"encoder_hidden": 6, "pred_hidden": 5, "joint_hidden": 12, "activation": "relu"}
-    sampled = SampledRNNTJoint(sizes, VOCABULARY, n_samples=3)
-    assert "SampledRNNTJoint" in FusedTransducerJoint.why_no_gain(sampled, SimpleNamespace(loss=loss))
 
 
 def test_a_nemo_with_an_unknown_argument_runs_stocks_code(monkeypatch):
@@ -249,10 +247,10 @@ def test_a_bad_option_is_named(options, message):
         build(FusedTransducerJoint, **options)
 
 
-def replacement_for(stock, loss):
-    ours = FusedTransducerJoint.replacing(stock, {})
-    ours.set_loss(loss)
-    return ours
+def verdict(joint, loss):
+    """What the switch would say of it."""
+    FusedTransducerJoint.take_over(joint)
+    return joint.guard.unsupported_reason(joint, loss) or joint.guard.mismatch(torch.device("cpu"), backward=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
@@ -264,16 +262,54 @@ def test_the_check_passes_in_inference_mode_and_touches_nothing(dtype, loss):
     stock.to(dtype).enc.requires_grad_(False)
     states = torch.get_rng_state(), random.getstate()
     with torch.inference_mode():
-        replacement_for(stock, loss).check_against(stock)
+        assert verdict(stock, loss) is None
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
     assert all(module.training for module in stock.modules()) and stock.loss is None
     assert all(each.grad is None and each.dtype == dtype for each in stock.parameters())
     assert not stock.enc.weight.requires_grad
 
 
-def test_the_check_notices_a_wrong_gradient(monkeypatch):
-    stock, loss = build(RNNTJoint)
+def test_tf32_refuses_no_sound_joint():
+    sizes = {"encoder_hidden": 64, "pred_hidden": 64, "joint_hidden": 128, "activation": "relu"}
+    torch.manual_seed(0)
+    with Tf32():
+        assert {verdict(RNNTJoint(sizes, VOCABULARY), RNNTLoss(VOCABULARY)) for _ in range(10)} == {None}
+
+
+@pytest.mark.parametrize(("rounding", "factor"), [(nullcontext, 1.02), (Tf32, 1.1)])
+def test_the_check_notices_a_wrong_gradient(monkeypatch, rounding, factor):
     gradients = lattice.Lattice.gradients
-    monkeypatch.setattr(lattice.Lattice, "gradients", lambda self: [each * 1.02 for each in gradients(self)])
-    with pytest.raises(AssertionError, match="gradient"):
-        replacement_for(stock, loss).check_against(stock)
+    monkeypatch.setattr(lattice.Lattice, "gradients", lambda self: [each * factor for each in gradients(self)])
+    with rounding():
+        assert "gradient" in verdict(*build(RNNTJoint))
+
+
+@pytest.mark.parametrize("loss", [{"loss_name": "pytorch"}, TDT], ids=["rnnt", "tdt"])
+def test_a_second_derivative_is_stocks(loss):
+    def penalty_gradients(joint, loss):
+        value = loss_of(joint, loss, inputs := batch())
+        (slope,) = torch.autograd.grad(value, inputs["encoder_outputs"], create_graph=True)
+        return [value.detach(), *torch.autograd.grad(value + 50 * slope.square().sum(), list(joint.parameters()))]
+
+    with nemo_log() as lines:
+        assert_same(*(penalty_gradients(*build(kind, loss)) for kind in (FusedTransducerJoint, RNNTJoint)))
+    assert sum("second derivative" in line for line in lines) == 1
+
+
+def test_a_backward_pass_inside_autocast_is_no_further_from_float32_than_stocks():
+    def gradients(kind, is_cast):
+        joint, loss = build(kind, activation="tanh")
+        value = loss_of(joint, loss, batch())
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_cast):
+            return torch.cat([each.flatten() for each in torch.autograd.grad(value, list(joint.parameters()))])
+
+    exact = gradients(RNNTJoint, False)
+    ours, stock = ((gradients(kind, True) - exact).norm() for kind in (FusedTransducerJoint, RNNTJoint))
+    assert ours <= 1.5 * stock + 1e-5 * exact.norm()
+
+
+def test_a_backward_hook_is_called():
+    (joint, loss), calls = build(FusedTransducerJoint), []
+    joint.joint_net[-1].register_full_backward_hook(lambda *_: calls.append(1))
+    loss_of(joint, loss, batch()).backward()
+    assert calls

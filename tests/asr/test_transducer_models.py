@@ -5,7 +5,6 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from nemo.collections.asr.models import ASRModel
 from nemo.collections.asr.modules import RNNTJoint
-from nemo.collections.common.parts.adapter_modules import LinearAdapterConfig
 from omegaconf import OmegaConf
 
 from nemo_ext import ExactEvaluation, FusedTransducerJoint, LengthBucketing
@@ -43,8 +42,7 @@ def fit(family, clips, joint, *, callbacks=(), prepare=lambda model: None, train
 
 
 def swap(model):
-    model.joint = FusedTransducerJoint.replacing(model.joint, {})
-    model.joint.connect(model)
+    FusedTransducerJoint.take_over(model.joint)
 
 
 def assert_same_run(ours, stock):
@@ -88,39 +86,6 @@ def test_exact_evaluation_gives_tdt_the_loss_of_stocks_plain_implementation(redu
     expected = validate({}, whole_batch, [], use_plain_loss)
     assert validate(OURS, 4, [ExactEvaluation()], lambda model: None) == pytest.approx(expected, rel=1e-5)
     assert validate(OURS, 4, [], lambda model: None) != pytest.approx(expected, rel=1e-4)
-
-
-def test_replacing_shares_everything_and_leaves_stock_alone():
-    model = build_model("rnnt")
-    stock, before, generator = model.joint, list(model.named_parameters()), torch.get_rng_state()
-    stock.freeze()
-    assert FusedTransducerJoint.why_no_gain(stock, model) is None
-    swap(model)
-    model.joint.check_against(stock)
-    assert [(name, id(each)) for name, each in model.named_parameters()] == [(name, id(each)) for name, each in before]
-    assert not model.joint.training and not any(each.requires_grad for each in model.joint.parameters())
-    assert (stock.loss, stock.wer, stock.fuse_loss_wer) == (None, None, False)
-    assert torch.equal(torch.get_rng_state(), generator)
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_decoding_with_the_replaced_joint_leaves_dropout_in_the_models_mode(training):
-    model = build_model("rnnt", joint={"jointnet": {"dropout": 0.5}}).train(not training)
-    swap(model)
-    model.train(training).decoding.rnnt_decoder_predictions_tensor(torch.randn(1, 16, 4), torch.tensor([4]))
-    assert {module.training for module in model.joint.joint_net} == {training}
-
-
-def test_decoding_sees_an_adapter_that_is_added_after_the_swap():
-    model = build_model("rnnt").eval()
-    stock, inputs = model.joint, (torch.randn(1, 2, 16), torch.randn(1, 2, 16))
-    swap(model)
-    before = stock.joint(*inputs)
-    model.joint.add_adapter("extra", OmegaConf.structured(LinearAdapterConfig(in_features=16, dim=3)))
-    torch.nn.init.normal_(model.joint.adapter_layer["extra"].module[-1].weight)
-    assert torch.equal(stock.joint(*inputs), model.joint.joint(*inputs)) and not torch.equal(
-        stock.joint(*inputs), before
-    )
 
 
 @pytest.mark.parametrize("family", ["rnnt", "tdt"])

@@ -304,3 +304,20 @@ def test_a_batch_is_not_overwritten_while_a_slow_stream_still_reads_it():
 def test_a_bad_depth_is_named(depth):
     with pytest.raises(InputError, match="depth="):
         Prefetcher([], "cpu", depth)
+
+
+@dataclasses.dataclass
+class KeepsItsLengths:
+    audio: torch.Tensor
+    lengths: torch.Tensor
+    moves: int = 0
+
+    def to(self, device):
+        return KeepsItsLengths(self.audio.to(device), self.lengths, self.moves + 1)
+
+
+@pytest.mark.parametrize("device", COPYING)
+def test_a_batch_with_a_to_of_its_own_is_moved_by_that_once(device):
+    ((batch, other),) = Prefetcher([(KeepsItsLengths(torch.ones(2), torch.ones(2)), torch.ones(2))], device)
+    assert [each.device.type for each in (batch.audio, other, batch.lengths)] == [device, device, "cpu"]
+    assert batch.moves == 1

@@ -1,8 +1,17 @@
 """Short runs of tiny models, and what the switch said of them."""
 
+import os
 import re
+from contextlib import contextmanager
+from unittest import mock
 
+import torch
+from nemo.collections.asr import modules
+
+from nemo_ext.asr.encoder import packed_pass
 from nemo_ext.replacements import REPLACEMENTS
+from nemo_ext.switch import first_call
+from nemo_ext.switch.guard import StandsIn
 from tests.support.logs import nemo_log
 from tests.support.small_model import Losses
 from tests.support.tiny_asr import build_model, data, make_trainer
@@ -35,4 +44,87 @@ def turned_on(log):
 
 
 def our_modules(model):
-    return {each.feature for each in REPLACEMENTS if type(getattr(model, each.attribute, None)) is each.our_class()}
+    return {each.feature for each in REPLACEMENTS if isinstance(getattr(model, each.attribute, None), each.our_class())}
+
+
+@contextmanager
+def the_variable(value="1"):
+    """As if it had been set before NeMo was imported."""
+    hooked = [each.stock_class() for each in REPLACEMENTS]
+    first_call.hook_asr_modules(modules)
+    try:
+        with mock.patch.dict(os.environ, NEMO_EXT=value):
+            yield
+    finally:
+        for kind in hooked:
+            del kind.__call__
+
+
+@contextmanager
+def the_variable_for_tts(value="1"):
+    from nemo.collections.tts.models import easy_magpietts, easy_magpietts_inference
+
+    kinds = easy_magpietts.EasyMagpieTTSModel, easy_magpietts_inference.EasyMagpieTTSInferenceModel
+    before = [(kind, name, method) for kind in kinds for name, method in vars(kind).items()]
+    for module in (easy_magpietts, easy_magpietts_inference):
+        first_call.hook_tts_model(module)
+    try:
+        with mock.patch.dict(os.environ, NEMO_EXT=value):
+            yield
+    finally:
+        for kind, name, method in before:
+            if vars(kind)[name] is not method:
+                setattr(kind, name, method)
+
+
+@contextmanager
+def packed_passes():
+    """The encoders that ran packed, once for each pass. A check's copies are stock's class, and are left out."""
+    encoders, encode = [], packed_pass.encode
+
+    def counted(encoder, *args, **kwargs):
+        encoders.extend([encoder] if isinstance(encoder, StandsIn) else [])
+        return encode(encoder, *args, **kwargs)
+
+    with mock.patch.object(packed_pass, "encode", counted):
+        yield encoders
+
+
+def batch_of(seed=0):
+    """Ragged audio and transcripts, as a loader gives them."""
+    generator, lengths = torch.Generator().manual_seed(seed), torch.tensor([9600, 5100, 3300])
+    audio = 0.1 * torch.randn(3, 9600, generator=generator) * (torch.arange(9600) < lengths[:, None])
+    return audio, lengths, torch.randint(1, 3, (3, 2), generator=generator), torch.tensor([2, 2, 1])
+
+
+def train_by_hand(model, steps=2, before_step=lambda step: None):
+    """The losses of NeMo's `training_step` with no Trainer running, as OOMptimizer calls it."""
+    model.set_trainer(make_trainer())
+    optimizer, losses = model.train().setup_optimization()[0], []
+    model.log = model.log_dict = lambda *_, **__: None
+    try:
+        for step in range(steps):
+            before_step(step)
+            torch.manual_seed(step)
+            optimizer.zero_grad()
+            (loss := model.training_step(batch_of(step), step)["loss"]).backward()
+            optimizer.step()
+            losses.append(loss.item())
+    finally:
+        del model.log, model.log_dict
+    return losses
+
+
+def as_if_built_by(kind, model):
+    """NeMo binds `training_step` to the instance as it builds a model, which also stops it being copied."""
+    model.__class__ = kind
+    for module in model.modules():
+        vars(module).pop("training_step", None)
+    return model
+
+
+def on_stock_and_switched(script):
+    """What `script()` returns on stock and under the variable, and the log of the second."""
+    expected = script()
+    with the_variable(), nemo_log() as lines:
+        return expected, script(), "\n".join(lines)

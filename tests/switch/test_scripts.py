@@ -59,10 +59,19 @@ def test_targets_that_a_fine_tuning_script_ignores_are_named(corpus, tmp_path):
 
 
 def test_a_script_that_gives_the_switch_nothing_to_do_is_told_so():
-    assert "NEMO_EXT did nothing" in python("-c", "import nemo.core", env={"NEMO_EXT": "1"}).stderr
+    script = "import os; os.environ['NEMO_EXT'] = '1'; import nemo.core"  # as a notebook sets it
+    assert "NEMO_EXT did nothing" in python("-c", script).stderr
+
+
+@pytest.mark.parametrize(
+    "ending", ["1 / 0", "print('Traceback', file=sys.stderr); sys.exit(1)"], ids=["plain", "hydra"]
+)
+def test_a_script_that_fails_has_the_last_word(ending):
+    script = f"import sys; from nemo_ext.plumbing import idle; idle.expect('NEMO_EXT', 'did nothing'); {ending}"
+    assert "did nothing" not in python("-c", script, check=False).stderr
 
 
 def test_a_program_without_nemo_notices_nothing():
     script = "import sys; print(sorted(sys.modules.keys() & {'nemo_ext', 'torch', 'wrapt'}))"
     outputs = [python("-c", script, env={"NEMO_EXT": value}) for value in (None, "1")]
-    assert [(done.stdout.strip(), done.stderr) for done in outputs] == [("[]", ""), ("['wrapt']", "")]
+    assert [(done.stdout.strip(), done.stderr) for done in outputs] == [("[]", ""), ("[]", "")]

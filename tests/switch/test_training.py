@@ -1,3 +1,6 @@
+import importlib
+import itertools
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -6,14 +9,14 @@ from nemo.collections.asr.modules import ConformerEncoder
 
 import nemo_ext
 from nemo_ext import Accelerate, ExactEvaluation, FastFrontEnd, LengthBucketing, Prefetch, SpecAugmentSchedule
-from nemo_ext.asr.known_stock import unknown_members
+from nemo_ext.asr.encoder import packed_pass
 from nemo_ext.errors import InputError
-from nemo_ext.replacements import REPLACEMENTS
+from nemo_ext.ops import log_mel, masks, transducer
 from tests.support.logs import nemo_log
 from tests.support.ranks import on_ranks
 from tests.support.small_model import Losses
 from tests.support.tiny_asr import LABELS, WIDTH, data, make_trainer
-from tests.switch.jobs import MASKS, fit, model_of, our_modules, turned_on, verdicts
+from tests.switch.jobs import fit, model_of, our_modules, turned_on, verdicts
 
 CTC_MODULES = {"front_end", "spec_augment", "encoder"}
 BATCH_NORM = {"encoder": {"conv_norm_type": "batch_norm"}}
@@ -35,7 +38,7 @@ def test_the_variable_trains_stocks_model_with_our_modules(corpus, monkeypatch, 
     ours = model_of(family, corpus, **BATCH_NORM, **loss)
     losses, log = fit(ours)
     assert turned_on(log) == our_modules(ours) == CTC_MODULES | ({"joint"} if loss else set())
-    assert losses == pytest.approx(expected, rel=1e-4) and "never called" not in log
+    assert losses == pytest.approx(expected, rel=1e-4) and "never called" not in log and "stock's code" not in log
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), atol=1e-4, rtol=1e-3)
 
 
@@ -104,7 +107,7 @@ def with_a_hook(model):
         (with_an_lstm_head, "LSTMDecoder may read padded frames"),
         (with_a_second_head, "language_head may read padded frames"),
         (with_its_own_forward, "forward of its own"),
-        (with_a_hook, "has hooks"),
+        (with_a_hook, "layers.0 has a hook"),
     ],
 )
 def test_an_encoder_that_does_not_fit_is_skipped_unless_named(corpus, change, reason):
@@ -116,26 +119,62 @@ def test_an_encoder_that_does_not_fit_is_skipped_unless_named(corpus, change, re
 
 
 def test_a_module_that_differs_from_stocks_is_not_used(corpus, monkeypatch):
-    forward = nemo_ext.FusedMelPreprocessor.forward
+    fused = nemo_ext.FusedMelPreprocessor.fused_features
 
-    def shifted(self, **inputs):
-        features, lengths = forward(self, **inputs)
+    def shifted(*inputs):
+        features, lengths = fused(*inputs)
         return features + 0.1, lengths
 
-    monkeypatch.setattr(nemo_ext.FusedMelPreprocessor, "forward", shifted)
+    monkeypatch.setattr(nemo_ext.FusedMelPreprocessor, "fused_features", shifted)
     _, log = fit(model := model_of("ctc", corpus), Accelerate(), max_steps=1)
     assert "keeps stock's model.preprocessor" in log and our_modules(model) == CTC_MODULES - {"front_end"}
 
 
-@pytest.mark.parametrize("replacement", REPLACEMENTS, ids=lambda each: each.feature)
-def test_we_know_every_member_of_the_installed_nemos_classes(replacement):
-    assert unknown_members(replacement.stock_class()) == []
+@pytest.mark.parametrize(("feature", "op"), [("front_end", log_mel), ("spec_augment", masks), ("joint", transducer)])
+def test_stocks_module_stays_where_the_kernels_do_not_compile(corpus, monkeypatch, feature, op):
+    monkeypatch.setattr(op.OP, "_choices", {})
+    monkeypatch.setattr(op.OP, "_failures", {})
+    monkeypatch.setattr(op.OP, "_load", lambda backend: importlib.import_module("a_compiler_that_is_missing"))
+    with pytest.warns(UserWarning, match="falls back"):
+        _, log = fit(model := model_of("rnnt", corpus), Accelerate(), max_steps=1)
+    assert "a_compiler_that_is_missing" in verdicts(log)[feature] and feature not in our_modules(model)
 
 
-def test_a_class_with_a_method_that_we_do_not_know_stays_stocks(corpus, monkeypatch):
-    monkeypatch.setattr(ConformerEncoder, "forward_packed", lambda self: None, raising=False)
-    _, log = fit(model_of("ctc", corpus), Accelerate(), max_steps=1)
-    assert "has forward_packed, which we do not know" in verdicts(log)["encoder"]
+def test_a_check_without_memory_says_so(corpus, monkeypatch):
+    def allocate(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(packed_pass, "encode", allocate)
+    assert "memory ran out" in verdicts(fit(model_of("ctc", corpus), Accelerate(), max_steps=1)[1])["encoder"]
+
+
+def test_options_reach_their_features_and_leave_the_config_alone(corpus, monkeypatch):
+    monkeypatch.setenv("NEMO_EXT", "encoder.recompute=true,spec_augment.time_warp=2,bucketing.seed=3")
+    model = model_of("ctc", corpus)
+    config = str(model.cfg.encoder), str(model.cfg.spec_augment)
+    _, log = fit(model, Accelerate(encoder={"recompute": False, "backend": "torch"}), max_steps=1)
+    assert (model.encoder.recompute, model.encoder.backend) == (True, "torch") and "recompute=True" in log
+    assert model.spec_augmentation.sampler.settings.time_warp == 2
+    assert [each.seed for each in model.trainer.callbacks if isinstance(each, LengthBucketing)] == [3]
+    assert (str(model.cfg.encoder), str(model.cfg.spec_augment)) == config
+
+
+def test_a_feature_that_is_turned_off_later_goes_back_to_stock(corpus):
+    model = model_of("ctc", corpus)
+    encoder, attributes = model.encoder, set(vars(model.encoder))
+    fit(model, Accelerate(), max_steps=1)
+    assert model.encoder is encoder and isinstance(encoder, nemo_ext.PackedConformerEncoder)
+    fit(model, Accelerate(encoder=False), max_steps=1)
+    assert (
+        model.encoder is encoder
+        and type(encoder) is ConformerEncoder
+        and set(vars(encoder)) == attributes | {"model_guid"}
+    )
+
+
+def test_the_table_says_when_a_saved_file_will_need_the_package(corpus):
+    fixed = {"normalize": {"fixed_mean": [-8.0] * WIDTH, "fixed_std": [2.0] * WIDTH}}
+    assert "will need nemo_ext" in fit(model_of("ctc", corpus, preprocessor=fixed), Accelerate(), max_steps=1)[1]
 
 
 def test_a_model_that_is_not_nemos_trains_with_every_module_skipped():
@@ -192,15 +231,29 @@ def test_a_module_that_the_step_never_calls_is_named(corpus):
     assert "never called model.spec_augment," in fit(model, Accelerate(), max_steps=1)[1]
 
 
-def fit_with_one_rank_failing(world_size, corpus):
-    trainer = make_trainer(world_size, [Accelerate(), losses := Losses()], max_steps=2, limit_val_batches=0)
-    model = model_of("ctc", corpus, trainer, spec_augment=MASKS)
-    if trainer.global_rank == 1:
-        nemo_ext.PackedConformerEncoder.check_against = lambda *_: 1 / 0
-    trainer.fit(model)
-    return our_modules(model), len(losses.values)
+def fit_with_a_hook(world_size, corpus, cases):
+    """The losses of each case: whether the switch is on, the rank that has the hook, and the step that adds it."""
+    results = []
+    for is_on, rank, step in cases:
+
+        def add_hook(trainer, model, *_, rank=rank, step=step):
+            if trainer.global_rank == rank and (trainer.global_step if _ else None) == step:
+                model.encoder.layers[0].register_forward_hook(lambda module, inputs, output: 1.5 * output)
+
+        hook = pl.callbacks.LambdaCallback(on_train_batch_start=add_hook)
+        callbacks = [*[Accelerate()][:is_on], hook, losses := Losses()]
+        trainer = make_trainer(world_size, callbacks, max_steps=3, limit_val_batches=0)
+        add_hook(trainer, model := model_of("ctc", corpus, trainer, **BATCH_NORM))
+        trainer.fit(model)
+        results.append((losses.values, "encoder" in our_modules(model)))
+    return results
 
 
 @pytest.mark.slow
-def test_a_check_that_fails_on_one_rank_keeps_stocks_module_on_all(corpus):
-    assert on_ranks(2, fit_with_one_rank_failing, corpus) == [(CTC_MODULES - {"encoder"}, 2)] * 2
+def test_two_ranks_with_a_hook_on_either_end_with_stocks_losses(corpus):
+    cases = list(itertools.product((0, 1), (None, 1)))
+    runs = on_ranks(2, fit_with_a_hook, corpus, [(is_on, *case) for case in cases for is_on in (False, True)])
+    for rank, results in enumerate(runs):
+        for case, (expected, _), (losses, is_swapped) in zip(cases, results[::2], results[1::2], strict=True):
+            assert len(losses) == 3 and losses == pytest.approx(expected, rel=1e-4)
+            assert is_swapped == (case != (rank, None))

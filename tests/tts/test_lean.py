@@ -14,7 +14,7 @@ from nemo_ext.bench.emtts_counts import demands_of
 from nemo_ext.errors import InputError
 from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.testing.toy_tts.single_turn import ragged_batch
-from nemo_ext.tts.lean import lean_steps, why_not_lean
+from nemo_ext.tts.lean import lean_steps, transformer, why_not_lean
 from nemo_ext.tts.lean.generation import GENERATION_METHODS, LeanGeneration
 from nemo_ext.tts.stock import EasyMagpieTTSInferenceModel
 from tests.support import tiny_emtts
@@ -100,9 +100,11 @@ def test_a_multi_turn_step_equals_the_one_on_stocks_methods(options, masked):
     assert_within(step_of(lean, conversation(lean)), step_of(plain, conversation(plain)))
 
 
-def test_the_local_transformer_sees_only_the_supervised_steps():
+def test_the_local_transformer_sees_only_the_supervised_steps(monkeypatch):
     model, rows = tiny_emtts.build_model(Ours, **MULTI_TURN, **LOCAL, mask_user_on_loss=True), []
-    model.local_transformer.layers[0].norm_self.register_forward_hook(lambda _, args, __: rows.append(len(args[0])))
+    step_of(model, conversation(model))  # The first step compares itself with stock's.
+    run = transformer.CausalPass.__call__  # A hook would bring stock's step back.
+    monkeypatch.setattr(transformer.CausalPass, "__call__", lambda *call: rows.append(len(call[1])) or run(*call))
     step_of(model, conversation(model))
     assert rows == [6 + 3 + 3 + 2 * 2]  # The agent's steps, the end of each turn, and the last two of each row.
 
@@ -142,6 +144,7 @@ def test_a_cached_conversations_step_syncs_twice():
     batch = {key: value for key, value in conversation(model).items() if not key.startswith("user_audio")}
     batch["user_turn_codes"], batch["user_turn_codes_lens"] = torch.ones(1, 2, 4, dtype=torch.long), torch.tensor([4])
     batch["user_turn_codes_indices"] = torch.tensor([[1, 0, 4 * 320]])
+    model.training_step(batch, 0)  # The first step compares itself with stock's.
     assert demands_of(lambda: model.training_step(batch, 0).backward()).host_syncs == 2
 
 

@@ -46,7 +46,7 @@ def test_our_conversations_never_reach_nemos_reader(tmp_path):
 def test_the_lean_steps_stand_aside_there_and_say_so():
     with our_class_on_the_main_branch() as kind, nemo_log() as lines:
         build_model(kind)
-    assert any("keep stock's steps: this NeMo's EasyMagpieTTS is not the one of 3.0.0" in line for line in lines)
+    assert any("keep stock's steps" in line and "process_batch" in line for line in lines)
 
 
 def test_weights_of_nemos_own_multi_turn_are_told_apart():

@@ -1,6 +1,7 @@
 import pytest
 
 from nemo_ext import Accelerate
+from nemo_ext.errors import InputError
 from nemo_ext.replacements import EMTTS_TARGET
 from tests.support.logs import nemo_log
 from tests.support.small_model import Losses
@@ -24,5 +25,6 @@ def test_stocks_emtts_gets_the_lean_step_and_the_same_losses(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_model_target_that_the_script_ignores_is_named(tmp_path):
-    assert "remove model.target" in train(tmp_path, Accelerate(), target=EMTTS_TARGET)[1]
+def test_a_model_target_that_the_script_ignores_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"Remove model\.target"):
+        train(tmp_path, Accelerate(), target=EMTTS_TARGET)

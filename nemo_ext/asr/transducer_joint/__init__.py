@@ -1,29 +1,33 @@
 """A transducer's joint that computes its own loss."""
 
-import copy
-import inspect
+import re
+import sys
 from typing import Any, Self
 
 import torch
 from nemo.collections.asr.modules import RNNTJoint
-from nemo.utils import logging
 from torch import Tensor
 
-from nemo_ext.asr.replacing import ReplacesStock
-from nemo_ext.asr.transducer_joint import comparison, stock_settings
+from nemo_ext.asr.transducer_joint import stock_settings
 from nemo_ext.asr.transducer_joint.row_losses import Batch, row_losses
-from nemo_ext.checks import check_share, closest
+from nemo_ext.asr.transducer_joint.second_derivative import with_stocks_second_derivative
+from nemo_ext.checks import check_names, check_share
 from nemo_ext.errors import InputError
 from nemo_ext.ops.backend import check_backend
+from nemo_ext.ops.transducer.settings import LossSettings
 from nemo_ext.replacements import Options
+from nemo_ext.switch.checks import joint as joint_checks
+from nemo_ext.switch.guard import StandsIn, argument_names, newer_arguments
+from nemo_ext.switch.padding import caller_of
+from nemo_ext.switch.watch import has_hooks
 
-_OWN_OPTIONS = ("backend", "gradient_tolerance")
 _DEFAULT_TOLERANCE = 1e-7
+_STEP = re.compile(r"nemo\.collections\.asr\.models\.\S+ \w+_(step|pass)")
 
 Rates = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-class FusedTransducerJoint(ReplacesStock, RNNTJoint):
+class FusedTransducerJoint(StandsIn, RNNTJoint):
     """`RNNTJoint` with the model's RNN-T or TDT loss built in. It skips padding, and keeps no logits for backward.
 
     It tells the model that `fuse_loss_wer` is on, which is how it gets the loss and the transcripts. The argument
@@ -38,6 +42,12 @@ class FusedTransducerJoint(ReplacesStock, RNNTJoint):
         jointnet = {"encoder_hidden": 512, "pred_hidden": 640, "joint_hidden": 640, "activation": "relu"}
         joint = FusedTransducerJoint(jointnet, num_classes=1024)
     """
+
+    checks = joint_checks
+    OWN_ATTRIBUTES = ("backend", "gradient_tolerance", "_was_stocks")
+    gradient_tolerance = _DEFAULT_TOLERANCE
+    _was_stocks = False
+    _unknown_arguments: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -54,9 +64,9 @@ class FusedTransducerJoint(ReplacesStock, RNNTJoint):
         *,
         backend: str = "auto",
         gradient_tolerance: float = _DEFAULT_TOLERANCE,
-        **newer_arguments: Any,
+        **newer: Any,
     ) -> None:
-        _check_names(newer_arguments, RNNTJoint.__init__, *_OWN_OPTIONS)
+        check_names("FusedTransducerJoint", newer, argument_names(RNNTJoint) + argument_names(FusedTransducerJoint))
         super().__init__(
             jointnet=jointnet,
             num_classes=num_classes,
@@ -68,72 +78,67 @@ class FusedTransducerJoint(ReplacesStock, RNNTJoint):
             fused_batch_size=fused_batch_size,
             experimental_fuse_loss_wer=experimental_fuse_loss_wer,
             masking_prob=masking_prob,
-            **newer_arguments,
+            **newer,
         )
-        self._set_up(backend, gradient_tolerance, replaced=())
-
-    def _set_up(self, backend: str, gradient_tolerance: float, replaced: tuple[RNNTJoint, ...]) -> None:
-        check_share("gradient_tolerance", gradient_tolerance, ", such as 1.0e-7")
-        self.backend, self.gradient_tolerance = check_backend(backend), gradient_tolerance
-        # A model's decoding goes on using the joint that it was built with, whose layers are also ours.
-        self._replaced = replaced
-        self._said: set[str] = set()
+        self.set_options({"backend": backend, "gradient_tolerance": gradient_tolerance})
+        self._unknown_arguments = tuple(newer_arguments(RNNTJoint.__init__, newer))
 
     @classmethod
-    def replacing(cls, module: RNNTJoint, options: Options) -> Self:
-        """Stock's arguments are taken from `module` as it runs, and only ours from `options`."""
-        _check_names(options, RNNTJoint.__init__, *_OWN_OPTIONS)
-        new = cls.__new__(cls)
-        for name, value in vars(module).items():
-            new.__dict__[name] = copy.copy(value) if isinstance(value, dict | set) else value
-        replaced = (module, *getattr(module, "_replaced", ()))
-        new._set_up(options.get("backend", "auto"), options.get("gradient_tolerance", _DEFAULT_TOLERANCE), replaced)
-        return new
+    def check_options(cls, options: Options) -> None:
+        check_names(cls.__name__, options, ("backend", "gradient_tolerance"))
+        check_backend(options.get("backend", "auto"))
+        check_share("gradient_tolerance", options.get("gradient_tolerance", 0), ", such as 1.0e-7")
 
     @classmethod
-    def why_no_gain(cls, module: RNNTJoint, model: Any) -> str | None:
-        if type(module) is not RNNTJoint and not isinstance(module, cls):
-            return f"the joint is a {type(module).__name__}, not an RNNTJoint"
-        return _why_stock_runs(module, getattr(model, "loss", None))
-
-    def connect(self, model: Any) -> None:
-        self.set_loss(model.loss)
-        self.set_wer(model.wer)
-
-    def check_against(self, stock: RNNTJoint) -> None:
-        if self.loss is None:
-            raise InputError("the joint has no loss to check; call connect(model) first.")
-        if _why_stock_runs(self, self.loss) is None:
-            settings = stock_settings.loss_settings(self, self.loss, self.enc.weight.device, tolerance=0.0)
-            comparison.compare(self, stock, settings, self.backend)
+    def take_over(cls, module: Any) -> Self:
+        module._was_stocks = True
+        return super().take_over(module)
 
     @property
     def fuse_loss_wer(self) -> bool:
+        """NeMo's steps hand over the transcripts only if this is true, so they are told so whenever we can serve them.
+
+        Other readers may need the logits. Of a joint that was stock's, they get stock's answer.
+        """
+        if self._fuse_loss_wer or torch.compiler.is_compiling():
+            return bool(self._fuse_loss_wer) or not self._was_stocks
+        frame = sys._getframe(1)
+        if not _STEP.fullmatch(f"{frame.f_globals.get('__name__')} {frame.f_code.co_name}"):
+            return not self._was_stocks
+        model: Any = caller_of(frame)
+        if self._was_stocks and (has_hooks(self) or "forward" in vars(self) or self._compiled_call_impl):
+            return not self.report("it is hooked, wrapped or compiled, by code that expects logits")
+        if self._fallback_reason(next(self.parameters()), model.loss):
+            return False
+        self.guard.notes["lent"] = model.loss, model.wer
         return True
 
+    def loss_in(self, model: Any) -> Any:
+        """The one that stock would call."""
+        return self.loss if self._fuse_loss_wer else getattr(model, "loss", None)
+
+    def loss_settings(self, loss: Any, device: torch.device) -> LossSettings:
+        return stock_settings.loss_settings(self, loss, device, self.gradient_tolerance)
+
+    @staticmethod
+    def row_losses(joint: RNNTJoint, inputs: dict[str, Tensor], settings: LossSettings, backend: str) -> Tensor:
+        return row_losses(joint, Batch(**inputs), settings, backend)
+
     def set_loss(self, loss: torch.nn.Module | None) -> None:
+        if self.is_switched:
+            super().set_loss(loss)
         self._loss = loss
 
     def set_wer(self, wer: torch.nn.Module | None) -> None:
+        if self.is_switched:
+            super().set_wer(wer)
         self._wer = wer
 
     def set_fuse_loss_wer(self, fuse_loss_wer: bool, loss: Any = None, metric: Any = None) -> None:
-        """Stock would forget its loss and metric here; we need them either way."""
-        super().set_fuse_loss_wer(
-            fuse_loss_wer, self.loss if loss is None else loss, self.wer if metric is None else metric
-        )
-
-    def train(self, mode: bool = True) -> Self:
-        # Decoding restores its joint's mode when it is done, and with it that of the dropout layer we share.
-        for joint in self._replaced:
-            joint.training = mode
-        return super().train(mode)
-
-    def add_adapter(self, name: str, cfg: Any) -> None:
-        super().add_adapter(name=name, cfg=cfg)
-        for joint in self._replaced:
-            joint.is_adapter_available = self.is_adapter_available
-            joint.forward_enabled_adapters = self.forward_enabled_adapters
+        """Stock forgets its loss and metric here. A joint that always reads as fused needs them either way."""
+        if not self._was_stocks:
+            loss, metric = self.loss if loss is None else loss, self.wer if metric is None else metric
+        super().set_fuse_loss_wer(fuse_loss_wer, loss, metric)
 
     def forward(
         self,
@@ -144,31 +149,43 @@ class FusedTransducerJoint(ReplacesStock, RNNTJoint):
         transcript_lengths: Tensor | None = None,
         compute_wer: bool = False,
         keep_hypotheses: bool = False,
-        **newer_arguments: Any,
+        **newer: Any,
     ) -> Any:
         """The loss, WER, errors and words, as stock's fused step returns them; without transcripts, the logits."""
-        if transcripts is None and not newer_arguments:
+        lengths: Any = encoder_lengths, transcripts, transcript_lengths
+        batch = Batch(encoder_outputs, decoder_outputs, *lengths)
+        is_whole = all(each is not None for each in lengths)
+        if self.is_switched:
+            is_fused = self._fuse_loss_wer and self._fused_batch_size and self.loss is not None and self.wer is not None
+            if not (is_whole and (is_fused or "lent" in self.guard.notes)) or (is_fused and self.yields_to_compiler()):
+                self.report(None if is_whole or not self.training else "the script asks it for the logits")
+                return self._stock_step(batch, compute_wer, keep_hypotheses, **newer)
+        elif transcripts is None:
             return self._logits(encoder_outputs, decoder_outputs)
-        if transcripts is None or encoder_lengths is None or transcript_lengths is None:
+        elif not is_whole:
             raise InputError("for a loss or WER, the joint needs transcripts, encoder_lengths and transcript_lengths.")
-        batch = Batch(encoder_outputs, decoder_outputs, encoder_lengths, transcripts, transcript_lengths)
-        return self._step(batch, compute_wer, keep_hypotheses, newer_arguments)
+        return self._step(batch, compute_wer, keep_hypotheses, newer)
 
     @torch.compiler.disable
-    def _step(self, batch: Batch, compute_wer: bool, keep_hypotheses: bool, newer_arguments: Options) -> Any:
-        _check_names(newer_arguments, RNNTJoint.forward)
-        if self.loss is None or (compute_wer and self.wer is None):
+    def _step(self, batch: Batch, compute_wer: bool, keep_hypotheses: bool, newer: Options) -> Any:
+        criterion, wer = self.guard.notes.pop("lent", (self.loss, self.wer))
+        if criterion is None or (compute_wer and wer is None):
             raise InputError("the joint was given transcripts before its loss and WER; call set_loss and set_wer.")
         wants_loss = batch.decoder_outputs is not None
-        reason = _why_stock_runs(self, self.loss)
-        if reason and wants_loss:
-            self._say_once(f"FusedTransducerJoint runs stock's code, because {reason}.")
-        if reason and self._sub_batch_size:
-            return self._stock_step(batch, compute_wer, keep_hypotheses, **newer_arguments)
+        reason = self._fallback_reason(batch.encoder_outputs, criterion, newer) if wants_loss else None
+        if self._sub_batch_size and (reason or not wants_loss):
+            return self._stock_step(batch, compute_wer, keep_hypotheses, **newer)
         compute_loss = self._stock_loss if reason else self._fused_loss
-        loss = compute_loss(batch) if wants_loss else None
+        loss = compute_loss(batch, criterion) if wants_loss else None
         self.hypotheses: list[Any] | None = [] if keep_hypotheses else None
-        return loss, *(self._error_rates(batch, keep_hypotheses) if compute_wer else (None, None, None))
+        return loss, *(self._error_rates(batch, wer, keep_hypotheses) if compute_wer else (None, None, None))
+
+    def _fallback_reason(self, example: Tensor, criterion: Any, newer: Options | None = None) -> str | None:
+        if unknown := [*self._unknown_arguments, *newer_arguments(RNNTJoint.forward, newer or {})]:
+            return self.report(f"it does not know this NeMo's {', '.join(unknown)}")
+        if self.is_adapter_available() and self.get_enabled_adapters():
+            return self.report("the joint has adapters")
+        return self.fallback_reason(example, criterion)
 
     @property
     def _sub_batch_size(self) -> int | None:
@@ -180,24 +197,30 @@ class FusedTransducerJoint(ReplacesStock, RNNTJoint):
             raise InputError("the joint needs decoder_outputs for logits, or transcripts for WER alone.")
         return self.joint(encoder_outputs.transpose(1, 2), decoder_outputs.transpose(1, 2))
 
-    def _fused_loss(self, batch: Batch) -> Tensor:
-        settings = stock_settings.loss_settings(self, self.loss, batch.encoder_outputs.device, self.gradient_tolerance)
+    def _fused_loss(self, batch: Batch, criterion: Any) -> Tensor:
+        settings = self.loss_settings(criterion, batch.encoder_outputs.device)
         if self.num_extra_outputs and not settings.durations:
-            self._say_once(
+            self.guard.say_once(
                 "This joint has duration outputs, but the model's loss is RNN-T's, as NeMo leaves it after a change of "
                 "tokenizer. It trains as stock would; save and restore the model to get its TDT loss back."
             )
         rows = len(batch.transcripts)
         size = self._sub_batch_size or rows
-        draws = [stock_settings.draw_ignores_durations(self.loss) for _ in range(0, rows, size)]
+        draws = [stock_settings.draw_ignores_durations(criterion) for _ in range(0, rows, size)]
         plain = [draws[row // size] for row in range(rows)]
         losses = row_losses(
             self, batch, settings, self.backend, sub_batch_size=self._sub_batch_size, ignores_durations=plain
         )
-        return self.loss.reduce(losses, batch.transcript_lengths)
 
-    def _stock_loss(self, batch: Batch) -> Tensor:
-        return self.loss(
+        def stock_loss(encoded: Tensor, decoded: Tensor) -> Tensor:
+            self.guard.refusal = self.report("the script takes a second derivative")
+            return self._stock_loss(batch._replace(encoder_outputs=encoded, decoder_outputs=decoded), criterion)
+
+        loss = criterion.reduce(losses, batch.transcript_lengths)
+        return with_stocks_second_derivative(loss, stock_loss, batch[:2], self.parameters())
+
+    def _stock_loss(self, batch: Batch, criterion: Any) -> Tensor:
+        return criterion(
             log_probs=self._logits(batch.encoder_outputs, batch.decoder_outputs),
             targets=batch.transcripts,
             input_lengths=batch.encoder_lengths,
@@ -207,43 +230,20 @@ class FusedTransducerJoint(ReplacesStock, RNNTJoint):
     def _stock_step(self, batch: Batch, compute_wer: bool, keep_hypotheses: bool, **others: Any) -> Any:
         if keep_hypotheses:  # NeMo 2.7 does not have the argument
             others["keep_hypotheses"] = True
-        return super().forward(**batch._asdict(), compute_wer=compute_wer, **others)
+        return self.stock_forward(**batch._asdict(), compute_wer=compute_wer, **others)
 
-    def _error_rates(self, batch: Batch, keep_hypotheses: bool) -> Rates:
+    def _error_rates(self, batch: Batch, wer: Any, keep_hypotheses: bool) -> Rates:
         """Stock's fused step logs the mean of its sub-batches' rates; without it, the model takes the whole batch's."""
         if self._sub_batch_size:
             return self._stock_step(batch._replace(decoder_outputs=None), True, keep_hypotheses)[1:]
-        self.wer.update(
+        wer.update(
             predictions=batch.encoder_outputs,
             predictions_lengths=batch.encoder_lengths,
             targets=batch.transcripts,
             targets_lengths=batch.transcript_lengths,
         )
         if keep_hypotheses:
-            self.hypotheses = self.wer.get_hypotheses()
-        rates = self.wer.compute()
-        self.wer.reset()
+            self.hypotheses = wer.get_hypotheses()
+        rates = wer.compute()
+        wer.reset()
         return rates
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            logging.warning(message)
-
-
-def _why_stock_runs(joint: RNNTJoint, loss: Any) -> str | None:
-    for method in ("__init__", "forward"):
-        stock, ours = (_argument_names(getattr(kind, method)) for kind in (RNNTJoint, FusedTransducerJoint))
-        if unknown := sorted(stock - ours):
-            return f"this NeMo's RNNTJoint takes {', '.join(unknown)}, which nemo_ext does not know"
-    return stock_settings.why_unsupported(joint, loss)
-
-
-def _argument_names(function: Any) -> set[str]:
-    return set(inspect.signature(function).parameters) - {"self"}
-
-
-def _check_names(options: Options, stock_method: Any, *own_names: str) -> None:
-    known = _argument_names(stock_method) | set(own_names)
-    for name in options.keys() - known:
-        raise InputError(f"FusedTransducerJoint has no option {name!r}; did you mean {closest(name, known)!r}?")

@@ -1,39 +1,20 @@
-"""Reading stock's joint and loss: what they compute, or why only they can compute it."""
+"""Reading stock's joint and loss: what they compute."""
 
 import math
 import random
-from typing import Any
 
 import torch
 from nemo.collections.asr.losses.rnnt import RNNTLoss
-from nemo.collections.asr.losses.rnnt_pytorch import RNNTLossPytorch, TDTLossPytorch
+from nemo.collections.asr.losses.rnnt_pytorch import TDTLossPytorch
 from nemo.collections.asr.modules import RNNTJoint
-from nemo.collections.asr.parts.numba.rnnt_loss import RNNTLossNumba, TDTLossNumba
+from nemo.collections.asr.parts.numba.rnnt_loss import TDTLossNumba
 from torch import nn
 
 from nemo_ext.ops.transducer.settings import RELU, SIGMOID, TANH, Clamp, Floors, HiddenLayer, LossSettings
 
 _ACTIVATIONS = {nn.ReLU: RELU, nn.Sigmoid: SIGMOID, nn.Tanh: TANH}
-_KNOWN_LOSSES = (RNNTLossNumba, TDTLossNumba, RNNTLossPytorch, TDTLossPytorch)
 # What each of stock's TDT losses writes for log 0. It is what an impossible alignment then costs.
 _NUMBA_FLOOR, _PYTORCH_FLOOR = -10_000.0, -1000.0
-
-
-def why_unsupported(joint: RNNTJoint, loss: Any) -> str | None:
-    if type(loss) is not RNNTLoss:
-        return f"the loss is a {type(loss).__name__}, not an RNNTLoss"
-    if type(loss._loss) not in _KNOWN_LOSSES:
-        return f"the loss is a {type(loss._loss).__name__}, neither RNN-T nor TDT"
-    if joint.is_adapter_available() and joint.get_enabled_adapters():
-        return "the joint has adapters"
-    if any(getattr(type(joint), name) is not getattr(RNNTJoint, name) for name in ("joint", "joint_after_projection")):
-        return f"{type(joint).__name__} computes its logits in its own way"
-    first, *rest = (type(layer) for layer in joint.joint_net)
-    if first not in _ACTIVATIONS or rest not in ([nn.Linear], [nn.Dropout, nn.Linear]):
-        return "the joint's layers are not an activation, dropout and a plain linear layer"
-    if any(layer._forward_hooks or layer._forward_pre_hooks for layer in joint.joint_net.modules()):
-        return "the joint's layers have hooks"
-    return None
 
 
 def hidden_layer(joint: RNNTJoint) -> HiddenLayer:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nemo_ext.ops.transducer.grid import Grid
 from nemo_ext.ops.transducer.kernels import OTHERS, Kernels
@@ -51,12 +50,18 @@ class JointAndLoss(torch.autograd.Function):
         losses, kept = solve(problem, inputs, keeps_cells=True)
         assert kept is not None
         ctx.problem = problem
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, losses.isfinite(), *kept)
         return losses
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return (None,) * 5
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "the fused joint's kernels have no second derivative; use stock's joint, as NEMO_EXT=-joint does."
+            )
         encoded, predicted, weight, bias, is_finite, *kept = ctx.saved_tensors
         kernels, grid, layer, settings, _ = ctx.problem
         needed = ctx.needs_input_grad[1:]

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from nemo_ext.asr.fitting import why_not_replaceable
-from nemo_ext.asr.replacing import build_replacement
 from nemo_ext.measuring.memory import peak_extra_bytes
 from nemo_ext.ops.normalize.options import ALL_FEATURES, PER_FEATURE, kind_of
 from nemo_ext.replacements import BY_FEATURE, Replacement
+from nemo_ext.switch.guard import Guard
+from nemo_ext.switch.swap import keep_stock, swap_module
 from nemo_ext.tools.profile.results import STOCK, Setup
 from nemo_ext.tools.profile.step_clock import PHASE_OF, TimedSteps
 
@@ -21,36 +21,35 @@ _RAW_BOUND = 2e-3
 
 
 class Swaps:
-    """Our module for each that the switch would swap. They share stock's weights, so one model serves every set-up."""
+    """Each module that the switch would swap, turned on and off in place, so that one model serves every set-up."""
 
     def __init__(self, model: Any, rows: Iterable[Replacement]) -> None:
         self.model = model
-        self.ours: dict[str, Any] = {}
+        self.ours: dict[str, Guard] = {}  # A guard remembers that its module has been compared with stock's.
         self.unfit: dict[str, str] = {}
         order = {attribute: index for index, attribute in enumerate(PHASE_OF)}  # in which a step runs them
         for row in sorted(rows, key=lambda row: order.get(row.attribute, len(order))):
-            if reason := why_not_replaceable(model, row):
+            if reason := swap_module(model, row, {}, backward=None):
                 self.unfit[row.feature] = reason
             else:
-                self.ours[row.feature] = build_replacement(model, row, {})
+                self.ours[row.feature] = getattr(model, row.attribute).guard
+                keep_stock(model, row)
 
     @contextmanager
     def using(self, features: Iterable[str]) -> Iterator[None]:
         with ExitStack() as undo:
             for feature in self.ours.keys() & set(features):
-                attribute, module = BY_FEATURE[feature].attribute, self.ours[feature]
-                undo.callback(setattr, self.model, attribute, getattr(self.model, attribute))
-                setattr(self.model, attribute, module)
-                getattr(self.model, attribute).connect(self.model)
+                row = BY_FEATURE[feature]
+                row.our_class().take_over(getattr(self.model, row.attribute))._guard = self.ours[feature]
+                undo.callback(keep_stock, self.model, row)
             yield
 
     def feature_difference(self, audio: dict[str, Tensor], device: torch.device) -> list[str]:
-        """A note on how far our front end is from stock's on the user's own audio. It spoils both for further use."""
+        """A note on how far our front end is from stock's on the user's own audio. It spoils it for further use."""
         if "front_end" not in self.ours:
             return []
-        stock, ours = (
-            each.to(device, torch.float32).eval() for each in (self.model.preprocessor, self.ours["front_end"])
-        )
+        stock = self.model.preprocessor.to(device, torch.float32).eval()
+        ours = BY_FEATURE["front_end"].our_class().replacing(stock, {})
         audio = audio | {"input_signal": audio["input_signal"].float()}
         largest = {}
         for name, setting in {"normalized": stock.featurizer.normalize, "raw": None}.items():

@@ -1,17 +1,30 @@
 """Putting the lean methods in place of stock's: on an instance for a while, or under our subclass."""
 
+import copy
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+from omegaconf import open_dict
+
 from nemo_ext.errors import InputError
+from nemo_ext.plumbing import idle
 from nemo_ext.plumbing.attributes import overridden
-from nemo_ext.tts.lean.generation import LeanGeneration
-from nemo_ext.tts.lean.known_source import BYPASSED, is_known
+from nemo_ext.switch.checks import tts as checks
+from nemo_ext.switch.choices import VARIABLE, Choices
+from nemo_ext.switch.first_call import decided
+from nemo_ext.switch.guard import Guard, newer_arguments, shallow_copy, transform_reason
+from nemo_ext.switch.outcomes import Outcomes
+from nemo_ext.switch.unused import refuse_an_ignored_model_class
+from nemo_ext.switch.watch import has_hooks, is_foreign
+from nemo_ext.tts.lean.generation import GENERATION_METHODS, LeanGeneration
+from nemo_ext.tts.lean.recompute import budget_of
 from nemo_ext.tts.lean.training import LeanTraining
 from nemo_ext.tts.options import wants_lean_steps
-from nemo_ext.tts.stock import EasyMagpieTTSModel
+from nemo_ext.tts.stock import EasyMagpieTTSInferenceModel, EasyMagpieTTSModel
 
 # Within a training step these see tensors of other shapes than stock's.
 _RESHAPED = (
@@ -23,20 +36,54 @@ _RESHAPED = (
 )
 # These call stock's.
 _WRAPPING = ("training_step", "validation_step", "infer_batch")
-METHODS = (
-    *_RESHAPED,
-    *_WRAPPING,
-    "compute_phoneme_loss",
-    "prepare_context_tensors",
-    "embed_text_tokens",
-    "streaming_step",
-    "_prepare_streaming_input",
-    "_predict_audio_codes",
+METHODS = (*_RESHAPED, "training_step", "validation_step", "compute_phoneme_loss", *GENERATION_METHODS)
+# Those that the lean ones no longer call, or whose results they reshape.
+_BYPASSED = (
+    "forward",
+    "process_batch",
+    "join_embeddings_temporally",
+    "stack_codes",
+    "_process_predictions",
+    "_sample_audio_codes",
 )
 
 
+class _UnknownArgumentError(Exception):
+    pass
+
+
 class LeanMethods(LeanTraining, LeanGeneration):
-    """All of `METHODS`, for one model."""
+    """All of `METHODS`, for one model. Each outermost call chooses these or stock's, and it is true if these."""
+
+    _is_on = True
+    _is_within_a_call = False
+
+    def __bool__(self) -> bool:
+        return self._is_on
+
+    def call(self, name: str, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_within_a_call:
+            return self._lean_call(name, args, kwargs) if self else stock(*args, **kwargs)
+        guard = _guard_of(self.model)
+        reason = transform_reason() or why_not_lean(self.model) or _mismatch(self.model, name == "training_step")
+        with overridden(self, "_is_within_a_call", True):
+            self._is_on = reason is None
+            if self._is_on:
+                try:
+                    return self._lean_call(name, args, kwargs)
+                except _UnknownArgumentError as error:
+                    self._is_on, reason = False, str(error)
+                    guard.refusal = reason
+            guard.say_once(f"EasyMagpieTTS runs stock's steps, because {reason}.")
+            return stock(*args, **kwargs)
+
+    def _lean_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A later NeMo may pass arguments that we do not know, at their defaults."""
+        known = _keywords(name)
+        newer = {key: value for key, value in kwargs.items() if known is not None and key not in known}
+        if unknown := newer_arguments(getattr(EasyMagpieTTSModel, name), newer):
+            raise _UnknownArgumentError(f"this NeMo passes {', '.join(unknown)} to {name}")
+        return getattr(self, name)(*args, **{key: value for key, value in kwargs.items() if key not in newer})
 
 
 class LeanEasyMagpieTTSModel(EasyMagpieTTSModel):
@@ -46,39 +93,43 @@ class LeanEasyMagpieTTSModel(EasyMagpieTTSModel):
 
 
 def _lean_or_stock(name: str) -> Callable[..., Any]:
-    @functools.wraps(getattr(EasyMagpieTTSModel, name))
     def method(self: LeanEasyMagpieTTSModel, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._lean or super(LeanEasyMagpieTTSModel, self), name)(*args, **kwargs)
+        stock = getattr(super(LeanEasyMagpieTTSModel, self), name)
+        return stock(*args, **kwargs) if self._lean is None else self._lean.call(name, stock, *args, **kwargs)
 
-    return method
+    return functools.wraps(getattr(EasyMagpieTTSModel, name))(method)
 
 
-if is_known(METHODS):
-    for _name in METHODS:
+for _name in METHODS:
+    if hasattr(EasyMagpieTTSModel, _name):
         setattr(LeanEasyMagpieTTSModel, _name, _lean_or_stock(_name))
 
 
-def why_not_lean(model: object) -> str | None:
-    """Why `model` must keep stock's methods, or None."""
+def why_not_lean(model: Any) -> str | None:
+    """Why `model`, as it is now, must keep stock's methods. The comparison with stock comes later."""
     kind = type(model)
-    if not isinstance(model, EasyMagpieTTSModel):
+    if not isinstance(model, EasyMagpieTTSInferenceModel):
         return f"{kind.__name__} is not an EasyMagpieTTSModel"
     if not wants_lean_steps(model.cfg):
         return "model.lean_steps is false"
-    if not is_known(METHODS):
-        return "this NeMo's EasyMagpieTTS is not the one of 3.0.0, whose methods the lean steps stand in for"
-    if isinstance(model, LeanEasyMagpieTTSModel):
-        theirs = [base for base in kind.__mro__[: kind.__mro__.index(EasyMagpieTTSModel)] if not _is_ours(base)]
-        # The lean methods would skip a class that is mixed in beneath them.
-        is_beneath = not all(issubclass(base, LeanEasyMagpieTTSModel) for base in theirs)
-        names = (*(METHODS if is_beneath else _RESHAPED), *BYPASSED)
-        changed = [name for name in names if any(name in vars(base) for base in theirs)]
-    elif kind is not EasyMagpieTTSModel:
+    if missing := [name for name in METHODS if not hasattr(EasyMagpieTTSModel, name)]:
+        return f"this NeMo's EasyMagpieTTSModel has no {', '.join(missing)}"
+    if kind not in (EasyMagpieTTSModel, EasyMagpieTTSInferenceModel) and not isinstance(model, LeanEasyMagpieTTSModel):
         return f"{kind.__name__} is a subclass, whose steps may differ from EasyMagpieTTSModel's"
-    else:
-        own = () if "_lean" in vars(model) else vars(model)
-        changed = [name for name in (*METHODS, *BYPASSED) if name in own and name not in _WRAPPING]
-    return f"this {kind.__name__} has its own {', '.join(changed)}" if changed else None
+    if changed := _changed_methods(model):
+        return f"this {kind.__name__} has its own {', '.join(changed)}"
+    if has_hooks(model.decoder):
+        return "its decoder has a hook, which would see other masks than stock's"
+    return _guard_of(model).unsupported_reason(model, _twins, *checks.parts_of(model))
+
+
+def why_not_lean_once_compared(model: Any) -> str | None:
+    return why_not_lean(model) or _mismatch(model, torch.is_grad_enabled() and isinstance(model, EasyMagpieTTSModel))
+
+
+def skip_comparison(model: Any) -> None:
+    """For counting a step's own demands, perhaps on weights that hold no numbers."""
+    _guard_of(model).trust(model, _twins, *checks.parts_of(model))
 
 
 @contextmanager
@@ -91,16 +142,98 @@ def lean_steps(model: EasyMagpieTTSModel) -> Iterator[None]:
         with lean_steps(model):
             trainer.fit(model)
     """
-    if reason := why_not_lean(model):
+    if reason := why_not_lean_once_compared(model):
         raise InputError(f"the lean steps do not fit: {reason}.")
+    budget_of(model.cfg)  # A bad value is refused now, and not at the first step.
     with ExitStack() as undo:
         if not hasattr(model, "_lean"):  # Our subclass has them for good.
-            lean = LeanMethods(model, {name: vars(model)[name] for name in _WRAPPING if name in vars(model)})
-            undo.enter_context(overridden(model, "_lean", lean))
-            for name in METHODS:
-                undo.enter_context(overridden(model, name, getattr(lean, name)))
+            _stand_in(model, {name: vars(model)[name] for name in _WRAPPING if name in vars(model)}, undo)
         yield
 
 
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("nemo_ext.tts.")
+def call_without_a_trainer(model: Any, choices: Choices, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stock's `method`, with the lean ones under it. The first call logs the switch's table."""
+    if method.__name__ == "training_step":
+        refuse_an_ignored_model_class(model)
+    if decided.get(model) is not type(model):
+        idle.settle(VARIABLE)
+        outcomes = Outcomes.for_stage(choices.checked(VARIABLE), ["tts_step"], "fit")
+        if outcomes.undecided(["tts_step"]):
+            reason = why_not_lean_once_compared(model)
+            outcomes.skip("tts_step", reason) if reason else outcomes.turn_on("tts_step")
+        outcomes.log(["tts_step"])
+        decided[model] = type(model)
+    stock = functools.partial(method, model)
+    if choices.why_off("tts_step") or type(model) not in (EasyMagpieTTSModel, EasyMagpieTTSInferenceModel):
+        return stock(*args, **kwargs)
+    with ExitStack() as undo:
+        return _stand_in(model, {method.__name__: stock}, undo).call(method.__name__, stock, *args, **kwargs)
+
+
+def _stand_in(model: Any, wrappers: Mapping[str, Callable[..., Any]], undo: ExitStack) -> LeanMethods:
+    lean = LeanMethods(model, wrappers)
+    undo.enter_context(overridden(model, "_lean", lean))
+    for name in METHODS:
+        if hasattr(model, name) and (name in wrappers or name not in vars(model)):
+            stock = wrappers.get(name) or functools.partial(_stock_method, model, name)
+            undo.enter_context(overridden(model, name, functools.partial(lean.call, name, stock)))
+    return lean
+
+
+def _stock_method(model: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(model), name)(model, *args, **kwargs)
+
+
+def _changed_methods(model: Any) -> list[str]:
+    """A user's method may call the lean ones through `super()`, if it sees stock's shapes and they do not skip it."""
+    changed = []
+    for owner in (model, *type(model).__mro__):
+        is_above = owner is model or (issubclass(owner, LeanEasyMagpieTTSModel) and owner is not LeanEasyMagpieTTSModel)
+        names = (*(_RESHAPED if is_above else METHODS), *_BYPASSED)
+        if owner is model and not isinstance(model, LeanEasyMagpieTTSModel):
+            names = tuple(name for name in (*METHODS, *_BYPASSED) if name not in ("validation_step", "infer_batch"))
+        if owner is not LeanEasyMagpieTTSModel:
+            changed += [name for name in names if name in vars(owner) and is_foreign(vars(owner)[name])]
+        if owner is EasyMagpieTTSInferenceModel:
+            return changed
+    return changed
+
+
+def _guard_of(model: Any) -> Guard:
+    if vars(model).get("_guard") is None:
+        vars(model)["_guard"] = Guard(checks, type(model))
+    return vars(model)["_guard"]
+
+
+def _mismatch(model: Any, backward: bool) -> str | None:
+    return _guard_of(model).mismatch(model.final_proj.weight.device, backward)
+
+
+def _twins(model: Any) -> tuple[Any, Any]:
+    """Two models of stock's class with the weights of `model`. The second has the lean methods."""
+    twins, config = (shallow_copy(model), shallow_copy(model)), copy.deepcopy(model.cfg)
+    with open_dict(config):
+        config.recompute, config.activation_budget = False, None
+    for twin in twins:
+        twin.__class__ = EasyMagpieTTSModel if isinstance(model, EasyMagpieTTSModel) else EasyMagpieTTSInferenceModel
+        for name in (*METHODS, "forward"):
+            vars(twin).pop(name, None)
+        twin._modules.pop("_codec_converter", None)
+        vars(twin).update(_cfg=config, _lean=None, _codec_converter=None, log=_ignore, log_dict=_ignore)
+    held = ExitStack()
+    vars(twins[1])["_held"] = held  # Closing it, as collecting it would, puts stock's methods back.
+    _stand_in(twins[1], {}, held)._is_within_a_call = True
+    return twins
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
+@functools.cache
+def _keywords(name: str) -> set[str] | None:
+    """Those that the lean method takes, or None if it passes any on to stock's."""
+    parameters = inspect.signature(
+        next(vars(base)[name] for base in LeanMethods.__mro__[::-1] if name in vars(base))
+    ).parameters
+    return None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else set(parameters)

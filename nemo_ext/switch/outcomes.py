@@ -5,6 +5,14 @@ from collections.abc import Collection, Iterable
 from nemo.utils import logging
 
 from nemo_ext.errors import InputError
+from nemo_ext.switch.choices import Choices
+
+
+def inform(message: str) -> None:
+    """Log it at the level of information, even inside `transcribe`, which shows only warnings."""
+    level = logging.get_verbosity()
+    with logging.temp_verbosity(logging.INFO if level == logging.WARNING else level):
+        logging.info(message)
 
 
 class Outcomes:
@@ -17,6 +25,19 @@ class Outcomes:
     def __init__(self, required: Collection[str] = ()) -> None:
         self._required = required
         self._verdicts: dict[str, tuple[bool, str]] = {}
+
+    @classmethod
+    def for_stage(cls, choices: Choices, features: Iterable[str], stage: str) -> "Outcomes":
+        """With the features left off that the user, or a stage of Lightning's, has no use for."""
+        outcomes = cls(choices.required)
+        for feature in features:
+            if reason := choices.why_off(feature):
+                outcomes.leave_off(feature, reason)
+            elif feature in ("spec_augment", "bucketing") and stage != "fit":
+                outcomes.leave_off(feature, "it acts only in training")
+            elif feature in ("joint", "exact_evaluation", "prefetch") and stage == "predict":
+                outcomes.leave_off(feature, "it acts only in training and evaluation")
+        return outcomes
 
     def undecided(self, features: Iterable[str]) -> list[str]:
         return [feature for feature in features if feature not in self._verdicts]
@@ -41,4 +62,4 @@ class Outcomes:
             f"  {feature:<{width}}  {'on' if is_on else 'skipped':<7}  {note}".rstrip()
             for feature, (is_on, note) in verdicts.items()
         ]
-        logging.info("\n".join(["nemo_ext:", *rows]))
+        inform("\n".join(["nemo_ext:", *rows]))

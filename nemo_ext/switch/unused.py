@@ -1,45 +1,27 @@
 """Telling the user of what was set up and does not run."""
 
-import functools
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from nemo.core import ModelPT
 from nemo.utils import logging
 from torch.nn import Module
-from torch.utils.hooks import RemovableHandle
 
-from nemo_ext.asr.replacing import ReplacesStock
-from nemo_ext.callbacks.switch.choices import VARIABLE
+from nemo_ext.errors import InputError
 from nemo_ext.plumbing import idle
 from nemo_ext.replacements import EMTTS_TARGET, PREFIX, Replacement
+from nemo_ext.switch.choices import VARIABLE
+from nemo_ext.switch.guard import StandsIn
 
 
-class IdleModules:
-    """Finds the modules of ours that a model holds and that its first training step does not call."""
-
-    def __init__(self) -> None:
-        self._waiting: dict[str, tuple[Module, RemovableHandle]] = {}
-
-    def watch(self, model: Module) -> None:
-        for name, module in model.named_children():
-            if isinstance(module, ReplacesStock):
-                self._waiting[name] = module, module.register_forward_pre_hook(functools.partial(self._ran, name))
-
-    def report(self) -> None:
-        for name, (module, _) in self._waiting.items():
+def warn_of_idle_modules(model: Module) -> None:
+    """After a training step."""
+    for name, module in model.named_children():
+        if isinstance(module, StandsIn) and not module.guard.was_called:
             logging.warning(
                 f"nemo_ext: the training step never called model.{name}, so that {type(module).__name__} does "
                 f"nothing. {VARIABLE}=1 swaps the modules that do run."
             )
-        self.stop()
-
-    def stop(self) -> None:
-        for name in list(self._waiting):
-            self._ran(name)
-
-    def _ran(self, name: str, *_: Any) -> None:
-        self._waiting.pop(name)[1].remove()
 
 
 class IgnoredTargets(Callback):
@@ -50,21 +32,21 @@ class IgnoredTargets(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for key, attribute, name in self._named:
-            if hasattr(pl_module, attribute) and not isinstance(getattr(pl_module, attribute), ReplacesStock):
+            if hasattr(pl_module, attribute) and not isinstance(getattr(pl_module, attribute), StandsIn):
                 logging.warning(
                     f"nemo_ext: the recipe's model.{key} names {name}, but this script does not train with it: "
                     f"model.{attribute} is a {type(getattr(pl_module, attribute)).__name__}. Use {VARIABLE}=1 instead."
                 )
 
 
-def warn_of_an_ignored_model_class(model: Any) -> None:
+def refuse_an_ignored_model_class(model: Any) -> None:
     """NeMo's EasyMagpieTTS script builds stock's class whatever the recipe names."""
     name = EMTTS_TARGET.removeprefix(PREFIX)
     is_named = isinstance(model, ModelPT) and model.cfg.get("target") == EMTTS_TARGET
     if is_named and not any(base.__name__ == name for base in type(model).__mro__):
-        logging.warning(
-            f"nemo_ext: model.target names {name}, but this script built {type(model).__name__}. Multi-turn options "
-            "do nothing, and the saved .nemo will name a class that did not train it; remove model.target."
+        raise InputError(
+            f"model.target is {EMTTS_TARGET}, but this script built {type(model).__name__}, so the saved .nemo would "
+            "name a class that did not train it. Remove model.target, or use a script that reads it."
         )
 
 

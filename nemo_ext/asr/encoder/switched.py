@@ -1,0 +1,112 @@
+"""The choice between the packed path and stock's, in a class that is otherwise stock's `ConformerEncoder`."""
+
+from typing import Any
+
+import torch
+from nemo.collections.asr.modules import ConformerEncoder
+from nemo.core.classes.common import typecheck
+from torch import Tensor
+
+from nemo_ext.asr.encoder import packed_pass
+from nemo_ext.checks import check_flag, check_names
+from nemo_ext.ops.backend import check_backend
+from nemo_ext.ops.operator import is_exporting
+from nemo_ext.replacements import BY_FEATURE, Options
+from nemo_ext.switch.checks import encoder as encoder_checks
+from nemo_ext.switch.guard import EXPORT, StandsIn, newer_arguments
+from nemo_ext.switch.padding import PaddingReaders
+
+
+class PackedConformerEncoder(StandsIn, ConformerEncoder):
+    """What the switch swaps in. Like stock's class it takes no adapters, and NeMo gives it stock's one that does."""
+
+    _meta_base_class = ConformerEncoder
+    checks = encoder_checks
+    OWN_ATTRIBUTES = ("backend", "recompute")
+    IS_ALWAYS_COMPARED = True
+    recompute = False
+
+    @classmethod
+    def check_options(cls, options: Options) -> None:
+        check_names(cls.__name__, options, cls.OWN_ATTRIBUTES)
+        check_backend(options.get("backend", "auto"))
+        check_flag("recompute", options.get("recompute", False))
+
+    def make_own(self) -> None:
+        super().make_own()
+        self.__class__ = BY_FEATURE["encoder"].our_class()
+        self.guard.trust(self)
+
+    @typecheck()
+    def forward(
+        self,
+        audio_signal: Tensor,
+        length: Tensor | None,
+        cache_last_channel: Tensor | None = None,
+        cache_last_time: Tensor | None = None,
+        cache_last_channel_len: Tensor | None = None,
+        bypass_pre_encode: bool = False,
+        **newer: Any,
+    ) -> tuple[Tensor, ...]:
+        """`[batch, mels, time]` and its lengths to `[batch, width, frames]` and its lengths."""
+        if cache_last_channel is not None:
+            self.report("it was given a streaming cache")
+        elif bypass_pre_encode:
+            self.report("it was given frames that are already subsampled")
+        elif is_exporting():
+            self.report(EXPORT)
+        elif not self.yields_to_compiler() and (packed := self._encode(audio_signal, length, newer)) is not None:
+            return packed
+        encoded = self.stock_forward(
+            audio_signal=audio_signal,
+            length=length,
+            cache_last_channel=cache_last_channel,
+            cache_last_time=cache_last_time,
+            cache_last_channel_len=cache_last_channel_len,
+            bypass_pre_encode=bypass_pre_encode,
+            **newer,
+        )
+        if not torch.compiler.is_compiling() and (readers := self.guard.notes.get("readers")):
+            readers.observe(*encoded[:2])
+        return encoded
+
+    @staticmethod
+    def packed_pass(encoder: ConformerEncoder, features: Tensor, length: Tensor | None, **options: Any) -> Any:
+        return packed_pass.encode(encoder, features, length, **options)
+
+    def kernel_failure(self) -> str | None:
+        return None
+
+    # The layout depends on the lengths' values, so a compiler would build a graph for every batch.
+    @torch.compiler.disable
+    def _encode(self, features: Tensor, length: Tensor | None, newer: Options) -> tuple[Tensor, Tensor] | None:
+        """None if stock's code must run."""
+        is_too_small = len(features) == 1 and not torch.is_grad_enabled()
+        if self.report(self._input_reason(features, newer)) or self.fallback_reason(
+            features, is_too_small=is_too_small
+        ):
+            return None
+        readers = self.guard.notes.setdefault("readers", PaddingReaders()) if self.is_switched else None
+        if readers and self.report(readers.reason(self, features, length)):
+            return None
+        encoded = self.packed_pass(self, features, length, backend=self.backend, recompute=self.recompute)
+        if readers:
+            readers.observe(*encoded)
+        return encoded
+
+    def _input_reason(self, features: Tensor, newer: Options) -> str | None:
+        if unknown := newer_arguments(ConformerEncoder.forward, newer):
+            return f"it does not know the argument {', '.join(unknown)}"
+        if features.dim() != 3 or features.shape[1] != self._feat_in or not features.numel():
+            return f"the input's shape is {tuple(features.shape)}"
+        if features.is_cuda and torch.cuda.is_current_stream_capturing():
+            return "a CUDA graph cannot depend on the lengths"
+        weight = next(self.parameters())
+        is_cast = torch.amp.is_autocast_available(weight.device.type) and torch.is_autocast_enabled(weight.device.type)
+        if self.is_switched and (features.device != weight.device or not (is_cast or features.dtype == weight.dtype)):
+            return "its input and its weights differ in dtype or device"
+        return None
+
+    def _prepare_for_export(self, **kwargs: Any) -> None:
+        self.report(EXPORT)  # NeMo exports `forward_for_export`, which is stock's.
+        super()._prepare_for_export(**kwargs)

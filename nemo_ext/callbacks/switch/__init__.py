@@ -1,1 +1,0 @@
-"""The one switch: `NEMO_EXT`, and the `Accelerate` callback."""

@@ -1,0 +1,106 @@
+"""What the variable does outside a Trainer: a model is swapped when it is first called.
+
+`_nemo_ext_finder` calls the hooks here, only while the variable is set. They run in the middle of NeMo's import, so
+this file imports nothing of NeMo's until a model is called.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from nemo_ext.plumbing import idle
+from nemo_ext.replacements import REPLACEMENTS, Replacement
+from nemo_ext.switch.choices import VARIABLE, choices_from_environment
+
+TTS_STEPS = "nemo_ext.tts.lean.steps"
+_FRAMES_TO_THE_MODEL = 8
+
+# The `Accelerate` callbacks whose Trainer is running. Their model is done, and any other is a teacher or a judge.
+running: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Each module that has been judged, with the class that it was left with.
+decided: "weakref.WeakKeyDictionary[torch.nn.Module, type]" = weakref.WeakKeyDictionary()
+
+
+def expect_a_run(nemo_core: ModuleType) -> None:
+    """Refuse a misspelt name before a model is loaded, and say at exit if the switch found nothing to act on."""
+    if choices_from_environment() is not None:
+        idle.expect(VARIABLE, f"{VARIABLE} did nothing: the script ran no Trainer, and called no model that it serves.")
+
+
+def hook_asr_modules(modules: ModuleType) -> None:
+    """NeMo's steps call `forward` directly, so it is the call of a stock module that shows a model in use."""
+    for row in REPLACEMENTS:
+        stock_class = getattr(modules, row.stock_targets[0].rpartition(".")[2])
+        stock_class.__call__ = _SwapsWhenCalled(stock_class, row)
+
+
+def hook_tts_model(module: ModuleType) -> None:
+    """The lean methods stand in for the length of each outermost call, so nothing of ours stays on the model."""
+    for kind in (
+        each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__
+    ):
+        for name in {"training_step", "validation_step", "infer_batch", "streaming_step"} & vars(kind).keys():
+            setattr(kind, name, _leaning_call(vars(kind)[name]))
+
+
+class _SwapsWhenCalled:
+    """A class's `__call__` that is torch's own once it has been looked up, so compilers and tracebacks see no other."""
+
+    def __init__(self, stock_class: type, row: Replacement) -> None:
+        self._stock_class, self._row = stock_class, row
+
+    def __get__(self, module: Any, kind: type) -> Callable[..., Any]:
+        if module is None:
+            return super(self._stock_class, kind).__call__  # type: ignore[arg-type]
+        is_new = not running and decided.get(module) is not kind and not torch.compiler.is_compiling()
+        if is_new and (model := _holder(module, self._row)) is not None:
+            _swap_at_first_call(model, self._row)
+        return super(self._stock_class, module).__call__  # type: ignore[arg-type]
+
+
+def _holder(module: Any, row: Replacement) -> Any:
+    """The NeMo model whose method is calling its own `module`."""
+    frame: Any = sys._getframe(2)
+    for _ in range(_FRAMES_TO_THE_MODEL):
+        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if isinstance(owner, sys.modules["nemo.core"].ModelPT) and owner._modules.get(row.attribute) is module:
+            return owner
+        if (frame := frame.f_back) is None:
+            break
+    return None
+
+
+def _swap_at_first_call(model: Any, called: Replacement) -> None:
+    if (choices := choices_from_environment()) is None or torch.jit.is_tracing():
+        return
+    from nemo_ext.switch.guard import transform_reason
+    from nemo_ext.switch.outcomes import Outcomes
+    from nemo_ext.switch.swap import keep_stock, swap_modules
+
+    idle.settle(VARIABLE)
+    features = [row.feature for row in REPLACEMENTS]
+    trains = torch.is_grad_enabled() or called.feature in ("spec_augment", "joint")
+    outcomes = Outcomes.for_stage(choices.checked(VARIABLE), features, "fit" if trains else "predict")
+    for row in REPLACEMENTS:
+        if choices.why_off(row.feature):
+            keep_stock(model, row)
+    can_compare = torch.is_grad_enabled() and not transform_reason()
+    swap_modules(model, outcomes, choices.options, backward=True if can_compare else None)
+    others = outcomes.undecided(sorted({*choices.required, *choices.options}))
+    outcomes.log([*features, *others], otherwise="it needs a Trainer's run")
+
+
+def _leaning_call(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (running or hasattr(model, "_lean")) and (choices := choices_from_environment()) is not None:
+            return import_module(TTS_STEPS).call_without_a_trainer(model, choices, method, *args, **kwargs)
+        return method(model, *args, **kwargs)
+
+    return call
