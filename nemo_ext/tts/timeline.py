@@ -54,6 +54,13 @@ def place_turns(
     return turns.new_zeros(rows, steps + 1, turns.shape[2]).index_put(where, turns, accumulate=True)[:, :steps]
 
 
+def silenced(codes: Tensor, agent_mask: Tensor, silence: Tensor, factor: int) -> Tensor:
+    """`codes`, `[batch, codebooks, frames]`, with `silence` between the agent's turns. A step is `factor` frames."""
+    waiting = (~agent_mask.bool()).repeat_interleave(factor, dim=1)
+    waiting = pad(waiting, (0, codes.shape[2] - waiting.shape[1]))
+    return torch.where(waiting[:, None], silence.to(codes.device, codes.dtype, non_blocking=True), codes)
+
+
 def turn_ends(agent_mask: Tensor, target_lengths: Tensor, length: int) -> Tensor:
     """The step after each of the agent's turns, whose target is an EOS. A row's last target holds stock's already.
 

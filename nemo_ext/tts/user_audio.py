@@ -53,6 +53,13 @@ def silent_step(model: EasyMagpieTTSModel, device: torch.device) -> Tensor:
     return _as_steps(model, *_encoded(model, *quiet))[0][:, :, _SILENCE_STEPS // 2]
 
 
+def silent_frame(model: EasyMagpieTTSModel) -> Tensor:
+    """The codec's own codes for a frame of silence, `[codebooks, 1]`, on the host."""
+    samples, device = _SILENCE_STEPS * samples_per_step(model), model._codec_model.device
+    codes, _ = _encoded(model, torch.zeros(1, samples, device=device), torch.full((1,), samples, device=device))
+    return codes[0, :, [codes.shape[2] // 2]].cpu()
+
+
 def with_all_contexts(model: EasyMagpieTTSModel, batch: Batch) -> Batch:
     """`batch` with its uncached contexts encoded and put in their rows."""
     codes, lengths = _encoded(model, batch[UNCACHED_CONTEXT], batch[f"{UNCACHED_CONTEXT}_lens"])

@@ -2,7 +2,8 @@
 
 Time is counted in steps of `frame_stacking_factor` codec frames. The decoder slot that holds the agent's step `t`, and
 predicts step `t + 1`, also gets the user's step `t`, embedded by the same audio embeddings. There are no new weights.
-The target after each of the agent's turns is an EOS. The input there stays the agent's own audio, which is silence.
+The target after each of the agent's turns is an EOS. Between its turns the decoder is fed the codec's silence, in
+training as in generation: a codec looks ahead, so the recorded codes there would give the next turn away.
 
 Stock's methods pass nothing of ours down to the ones they call, so the batch in hand waits in `_dialogue`.
 
@@ -11,6 +12,7 @@ move to a section of ours before NeMo sees them, so that it builds and runs the 
 """
 
 import copy
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,10 +33,11 @@ from nemo_ext.tts.conversation_dataset import ConversationDataset
 from nemo_ext.tts.lean import LeanEasyMagpieTTSModel
 from nemo_ext.tts.replies import Replies
 from nemo_ext.tts.stock import EasyMagpieTTSModel, has_multi_turn, loader_options
-from nemo_ext.tts.timeline import after_user_turn, at_steps, delayed, supervised_steps, turn_ends, within
+from nemo_ext.tts.timeline import after_user_turn, at_steps, delayed, silenced, supervised_steps, turn_ends, within
 from nemo_ext.tts.user_audio import (
     has_context,
     samples_per_step,
+    silent_frame,
     silent_step,
     target_steps,
     user_channel,
@@ -67,6 +70,12 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
         if has_multi_turn(EasyMagpieTTSModel):
             cfg = _with_options_set_aside(cfg)
         super().__init__(cfg=cfg, trainer=trainer)
+        if self._is_multi_turn:
+            _ = self._silent_frame  # Now, so that no training step needs the codec for it.
+
+    @functools.cached_property
+    def _silent_frame(self) -> Tensor:
+        return silent_frame(self)
 
     @property
     def _is_multi_turn(self) -> bool:
@@ -109,10 +118,13 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
 
     # Training and validation
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Any:
+    def on_train_start(self) -> None:
         if self._is_multi_turn and not self.cfg.get(options.ENDS_TURNS):  # An older model learns it from here on.
             with open_dict(self.cfg):
                 self.cfg[options.ENDS_TURNS] = True
+        super().on_train_start()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Any:
         with self._conditioned_on_user(batch, target_steps(self, batch)) as batch:
             return super().training_step(batch, batch_idx)
 
@@ -143,6 +155,8 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
     def prepare_audio_channel_embeddings(
         self, audio_codes: Tensor, audio_codes_lens: Tensor, delay: Tensor, **rest: Any
     ) -> Any:
+        if self._dialogue:
+            audio_codes = self._silenced(audio_codes, self._dialogue.batch)
         channel, lengths, targets, target_lengths, *more = super().prepare_audio_channel_embeddings(
             audio_codes, audio_codes_lens, delay, **rest
         )
@@ -199,6 +213,8 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
             max_decoder_steps += batch["text"].shape[1]
         with torch.no_grad(), self._conditioned_on_user(batch) as batch:
             if (dialogue := self._dialogue) and batch.get("agent_mask") is not None:
+                if kwargs.get("use_teacher_forced") and "audio_codes" in batch:
+                    batch = {**batch, "audio_codes": self._silenced(batch["audio_codes"], batch)}
                 dialogue.silence = silent_step(self, batch["text"].device)
                 # Validation never ends a turn for the model, or it would hide one that cannot stop.
                 if is_validating or self.cfg.get(options.ENDS_TURNS):
@@ -248,6 +264,11 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
             dialogue = _Dialogue(batch, heard)
         with overridden(self, "_dialogue", dialogue):
             yield batch
+
+    def _silenced(self, codes: Tensor, batch: Batch) -> Tensor:
+        if batch.get("agent_mask") is None or not self.cfg.get(options.ENDS_TURNS):
+            return codes
+        return silenced(codes, batch["agent_mask"], self._silent_frame, self.frame_stacking_factor)
 
     def _steps_of(self, audio: Tensor) -> int:
         return -(-audio.shape[-1] // samples_per_step(self))

@@ -122,6 +122,18 @@ def test_the_users_codes_train_the_audio_embeddings(tmp_path):
     assert embeddings_moved_by(with_user_turns(make_batch())) > embeddings_moved_by(make_batch())
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_recorded_codes_between_turns_cannot_give_the_next_turn_away(tmp_path, variant):
+    model = build_model(Ours, **MULTI_TURN, **VARIANTS[variant])
+    batch = conversation(model)
+    speaking = batch["agent_mask"].repeat_interleave(model.frame_stacking_factor, dim=1)[:, None]
+    quiet = batch | {"audio_codes": torch.where(speaking, batch["audio_codes"], silence_of(model))}
+    heard = validation_inputs(model, batch, tmp_path)
+    model.cfg[ENDS_TURNS] = False  # An older model is fed the codes as they are.
+    assert torch.equal(heard, validation_inputs(model, quiet, tmp_path))
+    assert not torch.equal(heard, validation_inputs(model, batch, tmp_path))
+
+
 def test_padding_between_turns_adds_no_text(tmp_path):
     model = build_model(Ours, **MULTI_TURN)
     before = validation_inputs(model, conversation(model), tmp_path)
@@ -159,11 +171,11 @@ def test_mask_user_on_loss_averages_over_the_agents_steps_and_an_eos_after_each_
         loss = validate(model, batch, tmp_path)["val_loss"]
 
     log_probs = logits[0].double().unflatten(2, (2, -1)).log_softmax(dim=3)
-    terms = []
+    terms, codes = [], torch.where(batch["agent_mask"][:, None], batch["audio_codes"], silence_of(model))
     for row, frames in enumerate(batch["audio_codes_lens"].tolist()):
         ends = {*((6, 11), (6,))[row], frames}
         for step in {*batch["agent_mask"][row].nonzero().flatten().tolist(), frames - 1, *ends}:
-            targets = [model.audio_eos_id] * 2 if step in ends else batch["audio_codes"][row, :, step]
+            targets = [model.audio_eos_id] * 2 if step in ends else codes[row, :, step]
             terms += [-log_probs[row, step, codebook, target] for codebook, target in enumerate(targets)]
     assert loss == pytest.approx(torch.stack(terms).mean().item(), rel=1e-6)
 
@@ -225,7 +237,7 @@ def test_a_model_saved_before_turns_had_ends_is_silenced_by_the_mask_until_it_tr
     model, batch = scripted(Ours.restore_from(str(tmp_path / "old.nemo"), map_location="cpu"), eos_steps=())
     codes = model.infer_batch(batch, 20, temperature=0.0).predicted_codes
     assert torch.equal(codes, torch.where(batch["agent_mask"][:, None, :20], 7, silence_of(model)))
-    model.training_step(batch, 0)
+    make_trainer(tmp_path).fit(model.train(), loader([batch]))
     model.save_to(str(tmp_path / "new.nemo"))
     assert Ours.restore_from(str(tmp_path / "new.nemo"), return_config=True)[ENDS_TURNS]
 
