@@ -110,11 +110,11 @@ def test_at_the_codecs_rate_a_manifest_gives_the_codes_of_stocks_manifest_datase
     assert [codes for _, codes in contents(tmp_path / "shar")] == stocks_codes(stock, stock.test_dataloader())
 
 
-def test_stereo_is_averaged_in_a_manifest_and_in_cuts_whose_paths_are_relative(tmp_path):
+def test_stereo_is_averaged_in_a_manifest_and_in_cuts_with_relative_paths_and_blank_lines(tmp_path):
     expected = alone(padded(loud(write_speech(tmp_path, channels=2).mean(axis=1))))
     cut = conversation(tmp_path, UTTERANCE, cached=False).drop_custom("context_codes")
     cut.target_audio = Recording.from_file(tmp_path / "speech.wav", relative_path_depth=1)
-    CutSet([cut]).to_file(tmp_path / "cuts.jsonl")
+    (tmp_path / "cuts.jsonl").write_text(f"\n{json.dumps(cut.to_dict())}\r\n \n")
     assert run(f"{write_rows(tmp_path / 'a.json', {'duration': 1.0})},{tmp_path}/cuts.jsonl", tmp_path / "shar") == 0
     assert [codes for _, codes in contents(tmp_path / "shar")] == [expected] * 2
 

@@ -17,7 +17,6 @@ from lhotse.cut import Cut
 from lhotse.shar.utils import to_shar_placeholder
 from lhotse.utils import fastcopy
 
-from nemo_ext.checks import is_number
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import from_home
 from nemo_ext.formats.manifest import Utterance
@@ -157,13 +156,17 @@ def _context_of(utterance: Utterance, folder: Path) -> Utterance | None:
     path = next((path for path in (folder / from_home(str(name)), Path(str(name))) if path.is_file()), None)
     if path is None:
         raise InputError(f"{origin}: no context audio {name!r:.200}; give a path relative to the manifest.")
-    # A duration of 0 reads to the end.
-    seconds = {key: extra.get(key) or 0 for key in ("context_audio_duration", "context_audio_offset")}
-    for key, value in seconds.items():
-        if not (is_number(value) and 0 <= value < math.inf):
-            raise InputError(f"{origin}: {key} is {value!r:.40}; give a number of seconds.")
-    duration, offset = seconds.values()
+    duration, offset = (_seconds(utterance, f"context_audio_{key}") for key in ("duration", "offset"))
     return Utterance(path.absolute(), duration, offset=offset, origin=origin)
+
+
+def _seconds(utterance: Utterance, key: str) -> float:
+    """0 if it is not given. As a duration, that reads to the end."""
+    value = utterance.extra.get(key) or 0
+    with suppress(TypeError, ValueError):
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    raise InputError(f"{utterance.origin}: {key} is {value!r:.40}; give a number of seconds.")
 
 
 def _loaded_as_in_shar(utterance: Utterance, rate: int) -> np.ndarray:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lhotse import CutSet
+from lhotse.cut import Cut
+from lhotse.cut.set import deserialize_cut
 from nemo.collections.common.data.lhotse.cutset import resolve_relative_paths
 
 from nemo_ext.errors import InputError
@@ -49,10 +51,7 @@ def count_entries(sources: list[Path]) -> int:
 def _cut_entries(source: Path) -> Iterator[CutEntry]:
     number = 0
     try:
-        if source.is_dir():
-            cuts = iter(CutSet.from_shar(fields=_shar_fields(source)))
-        else:
-            cuts = (resolve_relative_paths(cut, str(source.absolute())) for cut in CutSet.from_jsonl_lazy(source))
+        cuts = CutSet.from_shar(fields=_shar_fields(source)) if source.is_dir() else _cuts_in_file(source)
         for cut in cuts:
             yield CutEntry(cut)
             number += 1
@@ -60,6 +59,13 @@ def _cut_entries(source: Path) -> Iterator[CutEntry]:
         raise
     except _UNREADABLE as error:
         raise InputError(f"{source}: cannot read cut number {number + 1} ({brief(error)}); export it again.") from None
+
+
+def _cuts_in_file(path: Path) -> Iterator[Cut]:
+    """Unlike lhotse's own reader, this passes over blank lines."""
+    with open_binary(path) as lines:
+        for line in filter(bytes.strip, lines):
+            yield resolve_relative_paths(deserialize_cut(json.loads(line)), str(path.absolute()))
 
 
 def _shar_fields(folder: Path) -> dict[str, list[Path]]:
@@ -96,7 +102,8 @@ def _shards_in(folder: Path) -> list[Path]:
 def _holds_cuts(path: Path) -> bool:
     try:
         with open_binary(path) as stream:
-            first = json.loads(stream.readline(100 * MAX_ENTRY_CHARACTERS))
+            lines = iter(lambda: stream.readline(100 * MAX_ENTRY_CHARACTERS), b"")
+            first = json.loads(next(filter(bytes.strip, lines), b""))
     except _UNREADABLE:
         return False  # The manifest reader will say what is wrong.
     return isinstance(first, dict) and str(first.get("type")).endswith("Cut")
