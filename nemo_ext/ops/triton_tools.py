@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
-from torch import Tensor
+import triton.language as tl
+
+from nemo_ext.ops import dropout
 
 
 class Launch(NamedTuple):
@@ -15,7 +17,7 @@ class Launch(NamedTuple):
 
     kernel: Any
     programs: int
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[Any, ...]
     inputs: tuple[Any, ...]
     constants: dict[str, Any]
 
@@ -23,21 +25,50 @@ class Launch(NamedTuple):
 _records: list[list[Launch]] = []
 
 
+# Annotates a pointer that may lie anywhere within a larger tensor, by an offset that changes with the batch. It is an
+# alias, since the compiler accepts only Triton's own types there.
+AnyAddress: TypeAlias = tl.pointer_type
+
+_STRIDE, _SPARE_BITS = tl.constexpr(dropout.STRIDE), tl.constexpr(32 - dropout.BITS)
+_FIRST_FACTOR, _SECOND_FACTOR = tl.constexpr(dropout.FIRST_FACTOR), tl.constexpr(dropout.SECOND_FACTOR)
+
+
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit` that specialises on upper-case arguments only: sizes and alignments change with every batch."""
-    run_time = [name for name in inspect.signature(function).parameters if not name.isupper()]
+    """`triton.jit` that compiles nothing for a new batch shape.
+
+    It specialises on upper-case arguments, and on the alignment of those annotated `tl.tensor`, without which no load
+    is a vector. It does not specialise on sizes or on `AnyAddress`.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    run_time = [each.name for each in parameters if not each.name.isupper() and each.annotation is not tl.tensor]
     return triton.jit(function, do_not_specialize=run_time, do_not_specialize_on_alignment=run_time)
 
 
-def launch(kernel: Any, programs: int, outputs: tuple[Tensor, ...], *inputs: Any, **constants: Any) -> None:
+@triton.jit
+def scramble(bits: tl.tensor) -> tl.tensor:
+    """`dropout.scramble`, of uint32."""
+    bits = (bits ^ (bits >> 16)) * _FIRST_FACTOR
+    bits = (bits ^ (bits >> 15)) * _SECOND_FACTOR
+    return bits ^ (bits >> 15)
+
+
+@triton.jit
+def dropout_bits(key: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """What `dropout.survivors` compares with its threshold."""
+    return (scramble(key + column.to(tl.uint32) * _STRIDE) >> _SPARE_BITS).to(tl.int32)
+
+
+def launch(kernel: Any, programs: int, outputs: tuple[Any, ...], *inputs: Any, **constants: Any) -> None:
     """Run on the outputs' device and its current stream. The grid is flat: its other axes end at 65,535."""
     constants.setdefault("enable_fp_fusion", True)  # Triton's default differs between releases
     for record in _records:
         record.append(Launch(kernel, programs, outputs, inputs, constants))
-    device = outputs[0].device
-    if device.type != "meta":
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    first = outputs[0]
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
             kernel[(programs,)](*outputs, *inputs, **constants)
+    elif not first.is_meta:
+        kernel[(programs,)](*outputs, *inputs, **constants)
 
 
 @contextmanager

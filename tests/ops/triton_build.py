@@ -82,13 +82,14 @@ def lanes_along_last_axis(ttgir):
 
 
 def build(launch, target):
-    names = launch.kernel.arg_names
-    signature = {
-        name: kind for name, (kind, _) in zip(names, specialization(launch, make_backend(target)), strict=True)
-    }
-    constants = {name: value for name, value in launch.constants.items() if name in names}
+    """As Triton's own launcher would compile it, with what that knows of the pointers' alignment."""
+    names, backend = launch.kernel.arg_names, make_backend(target)
+    kinds, values = zip(*specialization(launch, backend), strict=True)
+    constants = {name: value for name, kind, value in zip(names, kinds, values, strict=True) if kind == "constexpr"}
+    attributes = {(index,): backend.parse_attr(value) for index, value in enumerate(values) if isinstance(value, str)}
     options = {name: value for name, value in launch.constants.items() if name not in names}
-    compiled = triton.compile(ASTSource(launch.kernel, signature, constants), target=target, options=options)
+    source = ASTSource(launch.kernel, dict(zip(names, kinds, strict=True)), constants, attributes)
+    compiled = triton.compile(source, target=target, options=options)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(compiled.asm["ptx"])
         chip = re.search(r"\.target (\w+)", compiled.asm["ptx"])[1]
@@ -100,6 +101,7 @@ def build(launch, target):
         "shared_bytes": compiled.metadata.shared,
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),
         "spilled_bytes": sum(map(int, re.search(r"(\d+) bytes spill stores, (\d+) bytes spill loads", log).groups())),
+        "vector_loads": len(re.findall(r"ld\.global\S*\.v[248]\.b(?:32|64)|cp\.async\.c", compiled.asm["ptx"])),
         "uses_tf32": "tf32" in compiled.asm["ptx"],
         "lanes_along_last_axis": lanes_along_last_axis(compiled.asm["ttgir"]),
     }

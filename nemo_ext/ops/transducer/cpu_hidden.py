@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nemo_ext.ops.cpu_tools.dropout import dropout_factors
 from nemo_ext.ops.cpu_tools.simd import (
     LANES,
     at,
@@ -11,8 +12,6 @@ from nemo_ext.ops.cpu_tools.simd import (
     fetch_and_increment,
     inlined,
     kernel,
-    lane_numbers,
-    signed_to_floats,
     splat,
     step,
     where_below,
@@ -20,8 +19,7 @@ from nemo_ext.ops.cpu_tools.simd import (
 from nemo_ext.ops.cpu_tools.threads import as_team
 from nemo_ext.ops.transducer.cpu_vectors import load_within, saturating_exp, store_within
 from nemo_ext.ops.transducer.grid import DROPOUT_KEY, FRAME, POSITION
-from nemo_ext.ops.transducer.kernels import HASH_FIRST, HASH_SECOND, HASH_STRIDE
-from nemo_ext.ops.transducer.settings import DROPOUT_BITS, RELU, SIGMOID
+from nemo_ext.ops.transducer.settings import RELU, SIGMOID
 
 _CELLS_A_TASK, _UNITS_A_TASK = 32, 160
 
@@ -34,15 +32,6 @@ def _activated(frame: Any, position: Any, unit: int, width: int, activation: int
     if activation == SIGMOID:
         return 1.0 / (1.0 + saturating_exp(0.0 - x))
     return 1.0 - 2.0 / (1.0 + saturating_exp(x * 2.0))
-
-
-@inlined
-def _dropout_factors(key: int, unit: int, drop_below: float, survivor_scale: float) -> Any:
-    bits = (lane_numbers() + unit) * HASH_STRIDE + key
-    bits = (bits ^ (bits >> 16)) * HASH_FIRST
-    bits = (bits ^ (bits >> 15)) * HASH_SECOND
-    drawn = signed_to_floats((bits ^ (bits >> 15)) >> (32 - DROPOUT_BITS))
-    return where_below(drawn, splat(drop_below), splat(0.0), splat(survivor_scale))
 
 
 @step
@@ -65,7 +54,7 @@ def _fill_cells(
             frame, position = at(encoded, cells[cell, FRAME] * width), at(predicted, cells[cell, POSITION] * width)
             result, key = at(hidden, cell * width), cells[cell, DROPOUT_KEY]
             for unit in range(0, width, LANES):
-                factors = _dropout_factors(key, unit, drop_below, survivor_scale)
+                factors = dropout_factors(key, unit, drop_below, survivor_scale)
                 store_within(result, unit, width, _activated(frame, position, unit, width, activation) * factors)
 
 
@@ -97,7 +86,7 @@ def _add_units(
                     gradient = where_below(splat(0.0), output, gradient, splat(0.0))
                 else:
                     gradient = gradient * (1.0 - output) * (output if activation == SIGMOID else 1.0 + output)
-                gradient = gradient * _dropout_factors(key, unit, drop_below, survivor_scale)
+                gradient = gradient * dropout_factors(key, unit, drop_below, survivor_scale)
                 _add(at(frame_sums, frame), unit, width, gradient)
                 _add(at(position_sums, position), unit, width, gradient)
 

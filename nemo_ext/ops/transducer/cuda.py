@@ -9,7 +9,7 @@ from nemo_ext.ops.transducer import grid as columns
 from nemo_ext.ops.transducer import kernels, reference, settings
 from nemo_ext.ops.transducer.grid import Grid
 from nemo_ext.ops.transducer.settings import HiddenLayer
-from nemo_ext.ops.triton_tools import blocks, kernel, launch
+from nemo_ext.ops.triton_tools import AnyAddress, blocks, dropout_bits, kernel, launch
 
 _CELL_BLOCK, _UNIT_BLOCK = 8, 128
 _SOFTMAX_CELLS, _CLASS_BLOCK = 4, 512
@@ -18,28 +18,23 @@ _ARC_BLOCK = 1024
 _FRAME, _POSITION = tl.constexpr(columns.FRAME), tl.constexpr(columns.POSITION)
 _LABEL, _KEY, _COLUMNS = tl.constexpr(columns.LABEL), tl.constexpr(columns.DROPOUT_KEY), tl.constexpr(4)
 _BLANK, _NEXT_LABEL, _OTHERS = (tl.constexpr(each) for each in (kernels.BLANK, kernels.NEXT_LABEL, kernels.OTHERS))
-_STRIDE, _FIRST, _SECOND = (tl.constexpr(x) for x in (kernels.HASH_STRIDE, kernels.HASH_FIRST, kernels.HASH_SECOND))
 _RELU, _SIGMOID = tl.constexpr(settings.RELU), tl.constexpr(settings.SIGMOID)
-_SPARE_BITS = tl.constexpr(32 - settings.DROPOUT_BITS)
 _NEVER = tl.constexpr(float("-inf"))
 _LOWEST = tl.constexpr(-1e30)  # in place of -inf, whose difference from itself is NaN
 
 
 @triton.jit
 def _hidden_block(
-    cells: tl.tensor, count: tl.tensor, width: tl.tensor, CELLS: tl.constexpr, UNITS: tl.constexpr
+    cells: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, CELLS: tl.constexpr, UNITS: tl.constexpr
 ) -> tuple:
     """This program's offsets into the hidden units, the frames and the positions; its random bits; and its mask."""
-    program, unit_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, UNITS)
+    program, unit_blocks = tl.program_id(0).to(tl.int64), (WIDTH + UNITS - 1) // UNITS
     cell = (program // unit_blocks * CELLS + tl.arange(0, CELLS))[:, None]
     unit = (program % unit_blocks * UNITS + tl.arange(0, UNITS))[None, :]
     frame = tl.load(cells + cell * _COLUMNS + _FRAME, cell < count, 0)
     position = tl.load(cells + cell * _COLUMNS + _POSITION, cell < count, 0)
-    bits = tl.load(cells + cell * _COLUMNS + _KEY, cell < count, 0).to(tl.uint32) + unit.to(tl.uint32) * _STRIDE
-    bits = (bits ^ (bits >> 16)) * _FIRST
-    bits = (bits ^ (bits >> 15)) * _SECOND
-    drawn = ((bits ^ (bits >> 15)) >> _SPARE_BITS).to(tl.int32)
-    return cell * width + unit, frame * width + unit, position * width + unit, drawn, (cell < count) & (unit < width)
+    drawn = dropout_bits(tl.load(cells + cell * _COLUMNS + _KEY, cell < count, 0).to(tl.uint32), unit)
+    return cell * WIDTH + unit, frame * WIDTH + unit, position * WIDTH + unit, drawn, (cell < count) & (unit < WIDTH)
 
 
 @triton.jit
@@ -61,14 +56,14 @@ def _fill_hidden(
     predicted: tl.tensor,
     cells: tl.tensor,
     count: tl.int64,
-    width: tl.int64,
     drop_below: tl.int32,
     survivor_scale: tl.float32,
     ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
     CELLS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    own, frame, position, drawn, mask = _hidden_block(cells, count, width, CELLS, UNITS)
+    own, frame, position, drawn, mask = _hidden_block(cells, count, WIDTH, CELLS, UNITS)
     output = _activated(encoded + frame, predicted + position, mask, ACTIVATION)
     tl.store(hidden + own, output * tl.where(drawn < drop_below, 0, survivor_scale), mask)
 
@@ -82,14 +77,14 @@ def _add_input_gradients(
     predicted: tl.tensor,
     cells: tl.tensor,
     count: tl.int64,
-    width: tl.int64,
     drop_below: tl.int32,
     survivor_scale: tl.float32,
     ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
     CELLS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    own, frame, position, drawn, mask = _hidden_block(cells, count, width, CELLS, UNITS)
+    own, frame, position, drawn, mask = _hidden_block(cells, count, WIDTH, CELLS, UNITS)
     output = _activated(encoded + frame, predicted + position, mask, ACTIVATION)
     gradient = tl.load(hidden_gradient + own, mask, 0).to(tl.float32)
     if ACTIVATION == _RELU:
@@ -106,7 +101,7 @@ def _add_input_gradients(
 
 @kernel
 def _summarize(
-    summaries: tl.tensor,
+    summaries: AnyAddress,
     logits: tl.tensor,
     cells: tl.tensor,
     count: tl.int64,
@@ -120,7 +115,7 @@ def _summarize(
     cell = tl.program_id(0).to(tl.int64) * CELLS + tl.arange(0, CELLS)
     is_cell = cell < count
     label = tl.load(cells + cell * _COLUMNS + _LABEL, is_cell, 0).to(tl.int32)
-    line = tl.multiple_of(logits + cell * OUTPUTS, 16)
+    line = logits + cell * OUTPUTS
     peak, total = tl.full([CELLS], _LOWEST, tl.float32), tl.zeros([CELLS], tl.float32)
     for start in range(0, OUTPUTS, BLOCK):
         column = (start + tl.arange(0, BLOCK))[None, :]
@@ -140,8 +135,8 @@ def _summarize(
 @kernel
 def _spread_gradients(
     logits: tl.tensor,
-    gradients: tl.tensor,
-    others: tl.tensor,
+    gradients: AnyAddress,
+    others: AnyAddress,
     cells: tl.tensor,
     count: tl.int64,
     summary_size: tl.int64,
@@ -158,7 +153,7 @@ def _spread_gradients(
     for_blank = tl.load(gradients + cell * summary_size + _BLANK, is_cell, 0)[:, None]
     for_label = tl.load(gradients + cell * summary_size + _NEXT_LABEL, is_cell, 0)[:, None]
     for_others = tl.load(gradients + cell * summary_size + _OTHERS, is_cell, 0)[:, None]
-    line = tl.multiple_of(logits + cell * OUTPUTS, 16)[:, None]
+    line = (logits + cell * OUTPUTS)[:, None]
     for start in range(0, OUTPUTS, BLOCK):
         column = (start + tl.arange(0, BLOCK))[None, :]
         mask = is_cell[:, None] & (column < OUTPUTS)
@@ -253,6 +248,6 @@ def _launch_hidden(
 ) -> None:
     count, width = len(cells), inputs[0].shape[1]
     programs = blocks(count, _CELL_BLOCK) * blocks(width, _UNIT_BLOCK)
-    numbers = (count, width, layer.drop_below, float(layer.survivor_scale))
-    constants = {"ACTIVATION": layer.activation, "CELLS": _CELL_BLOCK, "UNITS": _UNIT_BLOCK}
+    numbers = (count, layer.drop_below, float(layer.survivor_scale))
+    constants = {"ACTIVATION": layer.activation, "WIDTH": width, "CELLS": _CELL_BLOCK, "UNITS": _UNIT_BLOCK}
     launch(hidden_kernel, programs, outputs, *inputs, cells, *numbers, **constants)

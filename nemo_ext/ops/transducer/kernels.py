@@ -12,9 +12,6 @@ from nemo_ext.ops.transducer.settings import HiddenLayer
 # tokens'. TDT's duration logits follow.
 BLANK, NEXT_LABEL, OTHERS, DURATIONS = range(4)
 
-# A unit's random bits are `key + unit * STRIDE`, scrambled by xor-shifts of 16, 15 and 15 around two products.
-HASH_STRIDE, HASH_FIRST, HASH_SECOND = 0x61C88647, 0x21F0AAAD, 0x735A2D97
-
 
 class Variant(NamedTuple):
     activation: int

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from nemo_ext.ops.dropout import survivors
 from nemo_ext.ops.transducer.grid import DROPOUT_KEY, FRAME, LABEL, POSITION, Grid
-from nemo_ext.ops.transducer.kernels import BLANK, HASH_FIRST, HASH_SECOND, HASH_STRIDE, NEXT_LABEL, OTHERS
-from nemo_ext.ops.transducer.settings import DROPOUT_BITS, RELU, SIGMOID, TANH, HiddenLayer
+from nemo_ext.ops.transducer.kernels import BLANK, NEXT_LABEL, OTHERS
+from nemo_ext.ops.transducer.settings import RELU, SIGMOID, TANH, HiddenLayer
 
-_WORD = 0xFFFFFFFF
 _ACTIVATIONS = {RELU: torch.relu_, SIGMOID: torch.sigmoid_, TANH: torch.tanh_}
 
 
@@ -84,8 +84,5 @@ def _activated(encoded: Tensor, predicted: Tensor, cells: Tensor, layer: HiddenL
 def _drop(values: Tensor, cells: Tensor, layer: HiddenLayer) -> Tensor:
     if not layer.dropout:
         return values
-    bits = (cells[:, DROPOUT_KEY, None] + torch.arange(values.shape[1], device=values.device) * HASH_STRIDE) & _WORD
-    for shift, factor in ((16, HASH_FIRST), (15, HASH_SECOND)):
-        bits.bitwise_xor_(bits >> shift).mul_(factor).bitwise_and_(_WORD)
-    survives = bits.bitwise_xor_(bits >> 15) >> (32 - DROPOUT_BITS) >= layer.drop_below
+    survives = survivors(cells[:, DROPOUT_KEY], values.shape[1], layer.drop_below)
     return values.mul_(survives).mul_(layer.survivor_scale)

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
+from nemo_ext.ops.dropout import BITS
+
 RELU, SIGMOID, TANH = range(3)
-DROPOUT_BITS = 24  # as many as a float32 holds exactly
 
 
 class HiddenLayer(NamedTuple):
@@ -15,8 +16,8 @@ class HiddenLayer(NamedTuple):
 
     @property
     def drop_below(self) -> int:
-        """A unit is dropped if its `DROPOUT_BITS` random bits are a smaller number."""
-        return round(self.dropout * 2**DROPOUT_BITS)
+        """A unit is dropped if its `BITS` random bits are a smaller number."""
+        return round(self.dropout * 2**BITS)
 
     @property
     def survivor_scale(self) -> float:

@@ -1,0 +1,37 @@
+"""Dropout whose masks are a hash, so that none is stored and every backend draws the same.
+
+Each line of a tensor has a 32-bit key. A cell's random bits are `scramble(key + column * STRIDE)`.
+"""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+STRIDE, FIRST_FACTOR, SECOND_FACTOR = 0x61C88647, 0x21F0AAAD, 0x735A2D97
+BITS = 24  # compared with the rate; as many as a float32 holds exactly
+
+Integers = TypeVar("Integers", Tensor, np.ndarray)
+
+
+def scramble(bits: Integers) -> Integers:
+    """A 32-bit hash of the low 32 bits of each int64."""
+    bits = bits & 0xFFFFFFFF
+    for shift, factor in ((16, FIRST_FACTOR), (15, SECOND_FACTOR)):
+        bits ^= bits >> shift
+        bits *= factor
+        bits &= 0xFFFFFFFF
+    bits ^= bits >> 15
+    return bits
+
+
+def line_keys(seed: Tensor | int, lines: Integers) -> Integers:
+    """The keys that a 64-bit seed gives to the lines with these numbers."""
+    return scramble(scramble(lines + seed) ^ (seed >> 32))
+
+
+def survivors(keys: Tensor, columns: int, threshold: int) -> Tensor:
+    """`[*keys.shape, columns]`, true where the cell's `BITS` random bits reach `threshold`."""
+    bits = scramble(keys[..., None] + torch.arange(columns, device=keys.device) * STRIDE)
+    return bits >> (32 - BITS) >= threshold
