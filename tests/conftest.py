@@ -1,8 +1,10 @@
+import importlib.util
 import os
 
 import pytest
 import torch
 
+from tests.support.interpreter import speed_up_interpreter
 from tests.support.targets import TARGETS
 
 for variable in ("NEMO_EXT", "NEMO_EXT_CALLBACKS"):
@@ -13,6 +15,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already, and spinning OpenMP threads would starve each other.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish(session):
+    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+        speed_up_interpreter()
 
 
 def pytest_collection_modifyitems(items):

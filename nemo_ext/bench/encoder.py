@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from nemo.collections.asr.modules import ConformerEncoder
 from torch import Tensor
 
 from nemo_ext.asr.encoder import PackedConformerEncoder
+from nemo_ext.ops.backend import NATIVE_BACKENDS
 
 # The encoder of NeMo's fast-conformer recipes.
 FAST_CONFORMER_LARGE: dict[str, Any] = {
@@ -23,9 +25,23 @@ FAST_CONFORMER_LARGE: dict[str, Any] = {
     "dropout_emb": 0.0,
     "dropout_att": 0.1,
 }
-SECONDS = {"ragged": (14.1, 3.2, 6.0, 4.4, 9.1, 2.5, 5.3, 7.4), "full": (12.0,) * 4}
-GPU_ROWS = 32
+MODELS = {
+    "large": FAST_CONFORMER_LARGE,
+    "0.6b": FAST_CONFORMER_LARGE | {"d_model": 1024, "use_bias": False, "xscaling": False},  # Parakeet's
+}
+DEPTHS = {"large": 17, "0.6b": 24}
+SECONDS: dict[str, Sequence[float]] = {"ragged": (14.1, 3.2, 6.0, 4.4, 9.1, 2.5, 5.3, 7.4), "full": (12.0,) * 4}
 _FRAMES_PER_SECOND = 100
+
+
+def _gpu_batches() -> dict[str, Sequence[float]]:
+    """Ragged rows have a median of 7 s and at most 20 s, as an unbucketed loader gives them."""
+    generator = np.random.default_rng(1)
+    ragged = {f"{rows} ragged": generator.lognormal(np.log(7), 0.6, rows).clip(1, 20).tolist() for rows in (16, 64)}
+    return ragged | {"600 s bucket": generator.uniform(11, 13, 50).tolist()}
+
+
+GPU_SECONDS = _gpu_batches()
 
 
 class Batch(NamedTuple):
@@ -33,33 +49,28 @@ class Batch(NamedTuple):
     lengths: Tensor
 
 
+def frames_of(seconds: Sequence[float]) -> list[int]:
+    return [round(each * _FRAMES_PER_SECOND) for each in seconds]
+
+
 def noise_batch(seconds: Sequence[float], device: torch.device) -> Batch:
-    lengths = [round(each * _FRAMES_PER_SECOND) for each in seconds]
+    lengths = frames_of(seconds)
     features = torch.randn(len(lengths), FAST_CONFORMER_LARGE["feat_in"], max(lengths), device=device)
     return Batch(features, torch.tensor(lengths, device=device))
 
 
-def durations(name: str, *, on_gpu: bool) -> tuple[float, ...]:
-    """A GPU gets the same rows, repeated to fill a batch of `GPU_ROWS`."""
-    return SECONDS[name] * (GPU_ROWS // len(SECONDS[name]) if on_gpu else 1)
-
-
-def stock_encoder(layers: int, device: torch.device) -> ConformerEncoder:
+def stock_encoder(model: str, layers: int, device: torch.device, **options: Any) -> ConformerEncoder:
+    """The same arguments give the same weights."""
     torch.manual_seed(0)
-    return ConformerEncoder(n_layers=layers, **FAST_CONFORMER_LARGE).to(device)
+    return ConformerEncoder(n_layers=layers, **MODELS[model] | options).to(device)
 
 
-def with_sdpa(stock: ConformerEncoder) -> ConformerEncoder:
-    """Stock with `use_pytorch_sdpa: true`, on the memory of `stock`'s weights."""
-    peer = ConformerEncoder(n_layers=stock.n_layers, use_pytorch_sdpa=True, **FAST_CONFORMER_LARGE)
-    peer.load_state_dict(stock.state_dict(), assign=True)
-    return peer.to(next(stock.parameters()).device)
-
-
-def packed(stock: ConformerEncoder, backend: str = "", *, recompute: bool = False) -> PackedConformerEncoder:
-    # By name on a CPU, so that a kernel that fails is an error and not a quiet run of the fallback.
-    backend = backend or ("numba" if next(stock.parameters()).is_cpu else "torch")
-    return PackedConformerEncoder.replacing(stock, {"backend": backend, "recompute": recompute})
+def packed_encoder(model: str, layers: int, device: torch.device, **options: Any) -> PackedConformerEncoder:
+    """With the weights of `stock_encoder`."""
+    torch.manual_seed(0)
+    # By name, so that a kernel that fails is an error and not a quiet run of the fallback.
+    options = {"backend": NATIVE_BACKENDS[device.type]} | options
+    return PackedConformerEncoder(n_layers=layers, **MODELS[model] | options).to(device)
 
 
 def forward(encoder: ConformerEncoder, batch: Batch) -> Tensor:

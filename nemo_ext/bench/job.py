@@ -61,9 +61,9 @@ def measure_training(head: str, manifest: Path, setting: Setting, *, lhotse: boo
     stock, ours = (build_model(head, layers=setting.layers, width=setting.width) for _ in range(2))
     batches = _typical_batches(stock, manifest, setting, lhotse)
 
-    def fit(model: ASRModel, chosen: list[Any], meter: StepMeter) -> StepMeter:
+    def fit(model: ASRModel, chosen: list[Any], meter: StepMeter, accumulated: int = 1) -> StepMeter:
         callbacks = [meter] if model is stock else [Accelerate(front_end=True, spec_augment=True, encoder=True), meter]
-        trainer = _trainer(callbacks, setting.device, accumulate_grad_batches=len(chosen))
+        trainer = _trainer(callbacks, setting.device, accumulate_grad_batches=accumulated)
         model.set_trainer(trainer)
         with free_loss(model) if model is stock and head == "hybrid" else nullcontext():
             trainer.fit(model.train(), DataLoader(copy.deepcopy(chosen), batch_size=None))  # type: ignore[arg-type]
@@ -72,8 +72,9 @@ def measure_training(head: str, manifest: Path, setting: Setting, *, lhotse: boo
     # A short batch first compiles the kernels and allocates the gradients, which are no activations. These passes
     # also warm the allocator, so the larger comes last.
     warm_up = [_shortest_rows(batches[0]), batches[0]]
-    our_peak, stock_peak = (fit(model, warm_up, StepMeter(memory_step=1)).peak_bytes for model in (ours, stock))
-    rounds = [[fit(model, [batch], StepMeter()).seconds[0] for model in (stock, ours)] for batch in batches]
+    our_peak, stock_peak = (fit(model, warm_up, StepMeter(memory_step=1), 2).peak_bytes for model in (ours, stock))
+    # The first step of a `fit` allocates the optimizer's state and starts cold, so the second is timed.
+    rounds = [[fit(model, [batch, batch], StepMeter()).seconds[1] for model in (stock, ours)] for batch in batches]
     name = _HEADS[head] + (", on lhotse's buckets" if lhotse else "")
     return JobResult.of(name, _padding(batches), list(map(list, zip(*rounds, strict=True))), (stock_peak, our_peak))
 

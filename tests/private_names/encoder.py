@@ -1,7 +1,6 @@
 _SUBMODULES = "nemo.collections.asr.parts.submodules"
 
 NAMES = [
-    ("nemo.collections.asr.modules", "ConformerEncoder._create_masks"),
     ("nemo.collections.asr.modules", "ConformerEncoder._feat_in"),
     ("nemo.collections.asr.modules", "ConformerEncoder._prepare_for_export"),
     ("nemo.core.classes.mixins", "AccessMixin._registry"),
@@ -11,7 +10,8 @@ NAMES = [
     (f"{_SUBMODULES}.subsampling", "ConvSubsampling._subsampling"),
     ("torch", "_foreach_copy_"),
     ("torch._subclasses", "FakeTensorMode"),
-    ("torch", "_softmax_backward_data"),
+    ("torch.distributed", "ProcessGroup._get_backend_name"),
+    ("torch.library", "_scoped_library"),
     ("torch.nn", "Module._backward_hooks"),
     ("torch.nn", "Module._backward_pre_hooks"),
     ("torch.nn", "Module._forward_hooks"),

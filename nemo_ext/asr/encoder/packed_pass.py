@@ -1,9 +1,7 @@
-"""The packed forward pass of a whole encoder: pack once in subsampling, and unpack once at the end."""
+"""The packed forward pass of a whole encoder: pack once in subsampling, and pad once at the end."""
 
-import functools
 import random
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,57 +9,89 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from nemo.collections.asr.modules import ConformerEncoder
 from nemo.collections.asr.parts.submodules.subsampling import ConvSubsampling
+from nemo.utils import avoid_float16_autocast_context
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from nemo_ext.asr.encoder.batch import PackedBatch, Precision, weights_of
-from nemo_ext.asr.encoder.layer import PackedLayer
-from nemo_ext.ops.packed import choose_kernels
-from nemo_ext.ops.packed.layout import joined, to_device
-from nemo_ext.ops.packed.subsampling import Stage, halved, pieces, subsample
+from nemo_ext.asr.encoder.blocks import Seeds, layer_block, layer_weights, subsampling_weights
+from nemo_ext.ops.packed import OP, choose_kernels
+from nemo_ext.ops.packed.function import run, without_autocast
+from nemo_ext.ops.packed.layout import UNLIMITED, Layout, Strides, Window
+from nemo_ext.ops.packed.operands import Precision
+from nemo_ext.ops.packed.probe import Variant
+from nemo_ext.ops.packed.reference import REFERENCE, Kernels
+from nemo_ext.ops.packed.subsampling import Subsampling
 
-# Cells of subsampling's first activation in one piece. Beyond the second, a GPU's convolutions overflow their indices.
+# Cells of subsampling's first activation in one piece. Beyond the second, cuDNN overflows its indices.
 _PIECE_ON_CPU, _PIECE_ON_GPU = 2**23, 2**30
 
 
 def encode(
     encoder: ConformerEncoder, features: Tensor, length: Tensor | None, *, backend: str, recompute: bool
 ) -> tuple[Tensor, Tensor]:
-    """What stock's `forward` returns for an encoder that `why_unsupported` has passed, with zeros for padding."""
-    given = _read_lengths(encoder, features, length)
-    # Stock's masks broadcast, so one length may stand for every row.
-    lengths, device = np.broadcast_to(given, len(features)).clip(0, features.shape[2]), features.device
-    shorten = functools.partial(halved, padding=_padding(encoder.pre_encode), times=encoder.pre_encode._sampling_num)
-    precision = Precision.under_autocast(encoder.pre_encode.out.weight)
-    longest = max(int(shorten(lengths).max()), 1)
-    batch = PackedBatch(
-        shorten(lengths),
-        int(shorten(np.array(features.shape[2]))),
-        _hidden_by_context(encoder, longest, device),
-        precision=precision,
-        kernels=choose_kernels(backend, device, precision.products),
-        on_cpu_path=device.type == "cpu" and backend != "torch",
-        device=device,
-    )
-    run = _recomputed if recompute and torch.is_grad_enabled() else _called
-    encoded_length = to_device(shorten(given), device)
-    with _without_autocast(device):
-        x = _subsample(encoder.pre_encode, features, lengths, batch, run)
-        x, positions = _encode_positions(encoder, x, batch, longest)
+    """What stock's `forward` returns for an encoder that the packed path serves, with zeros for padding."""
+    device, variant = features.device, _variant(encoder)
+    kernels, precision = choose_kernels(backend, device, variant), variant.precision
+    lengths = _read_lengths(encoder, features, length)
+    strides = _strides(encoder.pre_encode, features, lengths, device.type == "cpu" and backend in ("auto", "numba"))
+    layout = Layout.plan(lengths, (len(features), features.shape[2]), strides, _draw_window(encoder), device)
+    encoded_length, seeds = layout.reported_lengths.clone(), Seeds(len(encoder.layers), device)
+    captured_layers = _captured_layers(encoder)
+    with without_autocast(device):
+        x = _subsample(encoder.pre_encode, features, layout, kernels, precision, recompute)
+        x, positions = _encode_positions(encoder, x, layout, precision)
         for index, (layer, drop_probability) in enumerate(zip(encoder.layers, encoder.layer_drop_probs, strict=False)):
-            before, x = x, run(PackedLayer(layer, batch, positions), x)
-            if layer.is_access_enabled(getattr(layer, "model_guid", None)) and layer.access_cfg.get(
-                "save_encoder_tensors"
-            ):
-                layer.register_accessible_tensor(name="encoder", tensor=batch.unpack(x).mT)
+            weights = layer_weights(layer, precision, positions is not None)
+            before, x = x, run(layer_block(layer, layout, positions, seeds), kernels, x, weights, recompute=recompute)
+            if _is_access_enabled(layer) and layer.access_cfg.get("save_encoder_tensors"):
+                layer.register_accessible_tensor(name="encoder", tensor=layout.pad(x))
             if encoder.training and drop_probability > 0:
                 # A dropped layer has still run, as stock's has: its statistics move, and its weights get zeros.
                 is_dropped = bool(torch.rand(1) < drop_probability)
                 x = torch.lerp(before, x, 0.0 if is_dropped else 1 / (1 - drop_probability))
-            if index in _captured_layers(encoder):
-                encoder.register_accessible_tensor(f"interctc/layer_output_{index}", _output(encoder, x, batch))
+            if index in captured_layers:
+                output = _output(encoder, x, layout, precision)
+                encoder.register_accessible_tensor(f"interctc/layer_output_{index}", output)
                 encoder.register_accessible_tensor(f"interctc/layer_length_{index}", encoded_length)
-        return _output(encoder, x, batch), encoded_length
+        return _output(encoder, x, layout, precision), encoded_length
+
+
+def unavailable_reason(encoder: ConformerEncoder, backend: str) -> str | None:
+    """Why `auto` has no kernels for this encoder on its accelerator, where plain torch is slower than stock."""
+    weight, variant = encoder.pre_encode.out.weight, _variant(encoder)
+    if backend != "auto" or weight.is_cpu or choose_kernels(backend, weight.device, variant) is not REFERENCE:
+        return None
+    return OP.failure(backend, weight.device) or f"it has no kernels for {weight.dtype} on {weight.device.type}"
+
+
+def _variant(encoder: ConformerEncoder) -> Variant:
+    """What the kernels are compiled for."""
+    layer = encoder.layers[0]
+    depthwise, linear = layer.conv.depthwise_conv, layer.feed_forward1.linear1
+    return Variant(
+        precision=_precision(encoder.pre_encode.out.weight),
+        width=linear.in_features,
+        hidden=linear.out_features,
+        heads=layer.self_attn.h,
+        taps=depthwise.kernel_size[0],
+        left=depthwise._left_padding,
+        mels=encoder._feat_in,
+        channels=encoder.pre_encode.conv[0].out_channels,
+        padding=2 if encoder.pre_encode.is_causal else 1,
+        has_bias=linear.bias is not None,
+        is_relative=encoder.self_attention_model == "rel_pos",
+        needs_backward=torch.is_grad_enabled(),
+    )
+
+
+def _precision(weight: Tensor) -> Precision:
+    device = weight.device.type
+    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    if not is_cast or weight.dtype == torch.float64:
+        return Precision(weight.dtype, weight.dtype, weight.dtype)
+    products = torch.get_autocast_dtype(device)
+    with avoid_float16_autocast_context():
+        attention = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+    return Precision(weight.dtype, products, attention)
 
 
 def _read_lengths(encoder: ConformerEncoder, features: Tensor, length: Tensor | None) -> np.ndarray:
@@ -81,85 +111,81 @@ def _read_lengths(encoder: ConformerEncoder, features: Tensor, length: Tensor | 
     return np.array(lengths, np.int64)
 
 
-def _hidden_by_context(encoder: ConformerEncoder, longest: int, device: torch.device) -> Tensor | None:
+def _strides(module: ConvSubsampling, features: Tensor, lengths: np.ndarray, is_for_cpu: bool) -> Strides:
+    padding = 2 if module.is_causal else 1
+    cells_per_frame = module.conv[0].out_channels * (features.shape[1] + padding) / 4
+    piece_frames = int((_PIECE_ON_CPU if is_for_cpu else _PIECE_ON_GPU) / cells_per_frame)
+    if module.subsampling_conv_chunking_factor > 1:
+        piece_frames = min(piece_frames, int(lengths.sum()) // module.subsampling_conv_chunking_factor + 1)
+    return Strides(module._sampling_num, padding, piece_frames)
+
+
+def _draw_window(encoder: ConformerEncoder) -> Window:
     context = encoder.att_context_size
     if encoder.training and len(encoder.att_context_size_all) > 1:
         context = random.choices(encoder.att_context_size_all, weights=encoder.att_context_probs)[0]
-    if all(size == -1 for size in context):
-        return None
-    # What a frame may see depends on positions alone, so stock's mask for the longest row serves every row.
-    _, hidden = encoder._create_masks(context, torch.full((1,), longest, device=device), longest, None, device)
-    return hidden[0]
+    return _window(encoder.att_context_style, context)
+
+
+def _window(style: str, context: Sequence[int]) -> Window:
+    """What stock's attention mask lets a query see."""
+    if style == "chunked_limited_with_rc" and sum(context) != -3:
+        left, chunk, right = context
+        if chunk < 1:
+            raise AssertionError(f"the chunk size in att_context_size={list(context)} must be at least 1.")
+        return Window(left, right, chunk)
+    if style not in ("regular", "chunked_limited"):
+        return Window()
+    left, right = (UNLIMITED if size < 0 else size for size in context[:2])
+    if style == "regular" or right == UNLIMITED:
+        return Window(left, right)
+    chunk = right + 1
+    return Window(min((10_000 if left == UNLIMITED else left // chunk) * chunk, UNLIMITED), 0, chunk)
 
 
 def _subsample(
-    module: ConvSubsampling, features: Tensor, lengths: np.ndarray, batch: PackedBatch, run: Callable[..., Tensor]
+    module: ConvSubsampling, features: Tensor, layout: Layout, kernels: Kernels, precision: Precision, recompute: bool
 ) -> Tensor:
-    padding, layers = _padding(module), [each for each in module.conv if isinstance(each, nn.Conv2d)]
-    *convolutions, out = weights_of([*layers, module.out], batch.precision.products)
-    stages: list[Stage] = []
-    for convolution in convolutions:
-        if convolution.weight.shape[2] == 1:
-            stages[-1] = stages[-1]._replace(pointwise=convolution)
-        else:
-            stages.append(Stage(convolution, None))
-    cells_per_frame = len(stages[0].strided.weight) * (features.shape[1] + padding) / 4
-    most_frames = int((_PIECE_ON_CPU if batch.on_cpu_path else _PIECE_ON_GPU) / cells_per_frame)
-    if module.subsampling_conv_chunking_factor > 1:
-        most_frames = min(most_frames, int(lengths.sum()) // module.subsampling_conv_chunking_factor + 1)
-
-    def subsample_and_project(features: Tensor) -> Tensor:
-        parts = [
-            subsample(features[rows], lengths[rows], stages, padding, batch.kernels)
-            for rows in pieces(lengths, most_frames)
-        ]
-        return F.linear(joined(parts), *out).to(batch.precision.stream)
-
-    return run(subsample_and_project, features)
+    weights, frames = subsampling_weights(module, precision), features.mT.flatten(0, 1)
+    parts = []
+    for piece in layout.pieces:
+        x = frames.index_select(0, piece.sources).to(precision.products).index_fill_(0, piece.gaps[0].times, 0)
+        block = Subsampling(piece, layout.strides.padding, precision.stream)
+        parts.append(run(block, kernels, x, weights, recompute=recompute))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _encode_positions(
-    encoder: ConformerEncoder, x: Tensor, batch: PackedBatch, longest: int
+    encoder: ConformerEncoder, x: Tensor, layout: Layout, precision: Precision
 ) -> tuple[Tensor, Tensor | None]:
-    """The layers' input, and the relative encodings for the offsets that the longest row has."""
+    """The layers' input, and under `rel_pos` the encodings of the layout's offsets."""
     module, is_relative = encoder.pos_enc, encoder.self_attention_model == "rel_pos"
     table, centre = module.pe[0], module.pe.shape[1] // 2
-    positions = table[centre - longest + 1 : centre + longest] if is_relative else table[:longest]
+    positions = table[centre - layout.centre : centre + layout.ahead + 1] if is_relative else table[: layout.longest]
     if module.dropout_emb is not None:
         positions = module.dropout_emb(positions)
     if module.xscale:
         x = x * module.xscale
     if is_relative:
-        return module.dropout(x), positions.to(batch.precision.attention)
-    return module.dropout(x + positions.index_select(0, batch.times()).to(x.dtype)), None
+        return module.dropout(x), F.pad(positions.to(precision.attention), (0, 0, 0, layout.offsets - len(positions)))
+    return module.dropout(x + positions.index_select(0, layout.places % layout.padded_length).to(x.dtype)), None
+
+
+def _is_access_enabled(module: ConformerEncoder | nn.Module) -> bool:
+    return module.is_access_enabled(vars(module).get("model_guid"))  # type: ignore[operator]
 
 
 def _captured_layers(encoder: ConformerEncoder) -> list[int]:
     """Those whose outputs InterCTC, or a multi-layer feature extractor, has asked for."""
-    if not encoder.is_access_enabled(getattr(encoder, "model_guid", None)):
+    if not _is_access_enabled(encoder):
         return []
     if encoder.interctc_capture_at_layers is None:
         encoder.interctc_capture_at_layers = encoder.access_cfg.get("interctc", {}).get("capture_layers", [])
     return encoder.interctc_capture_at_layers
 
 
-def _output(encoder: ConformerEncoder, x: Tensor, batch: PackedBatch) -> Tensor:
-    if encoder.out_proj is not None:
-        x = F.linear(x.to(batch.precision.products), *weights_of([encoder.out_proj], batch.precision.products)[0])
-    return batch.unpack(x)
-
-
-def _padding(module: ConvSubsampling) -> int:
-    return 2 if module.is_causal else 1
-
-
-def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
-
-
-def _called(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return function(x)
-
-
-def _recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return checkpoint(function, x, use_reentrant=False)
+def _output(encoder: ConformerEncoder, x: Tensor, layout: Layout, precision: Precision) -> Tensor:
+    if (linear := encoder.out_proj) is not None:
+        dtype = precision.products
+        x = F.linear(x.to(dtype), linear.weight.to(dtype), None if linear.bias is None else linear.bias.to(dtype))
+    return layout.pad(x).mT

@@ -1,22 +1,27 @@
-"""Time the packed encoder against stock's on FastConformer-Large, and count what each computes and keeps.
+"""Time the packed encoder against stock's on a FastConformer, count what each keeps, and model an H100.
 
 The contenders share their weights and take turns on the same batch. Each figure is a median with its quartiles.
 """
 
 import argparse
+import importlib.util
 from pathlib import Path
 
 from nemo_ext.cli._shared import positive
+from nemo_ext.errors import InputError
 from nemo_ext.formats.files import check_output
 
-PARTS = ("training", "inference", "recompute", "sdpa", "limit", "compile", "scaling", "counts")
+CONTENDERS = ("recompute", "sdpa", "limit", "compile")
+PARTS = ("training", "inference", *CONTENDERS, "scaling", "counts", "h100")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: %(default)s)")
     parser.add_argument("--threads", type=positive, default=2, help="CPU threads (default: %(default)s)")
-    parser.add_argument("--layers", type=positive, default=17, help="of the encoder (default: %(default)s)")
+    parser.add_argument("--model", choices=("large", "0.6b"), default="large", help="default: %(default)s")
+    parser.add_argument("--layers", type=positive, help="of the encoder (default: all the model's)")
     parser.add_argument("--rounds", type=positive, default=3, help="turns after one warm-up (default: %(default)s)")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help="run these parts alone")
     parser.add_argument("--skip", nargs="+", choices=PARTS, default=[], metavar="PART", help=f"of: {', '.join(PARTS)}")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
 
@@ -27,8 +32,16 @@ def run(args: argparse.Namespace) -> None:
 
     if args.json:
         check_output(args.json)
-    parts, device = set(PARTS) - set(args.skip), chosen_device(args.device)
+    parts, device = set(args.only) - set(args.skip), chosen_device(args.device)
+    if "h100" in parts and not importlib.util.find_spec("triton"):
+        raise InputError("the part h100 needs Triton; pip install triton, or pass --skip h100.")
+    if not parts - set(CONTENDERS):
+        raise InputError(f"nothing is left to run: {', '.join(CONTENDERS)} only add to training or inference.")
     import_nemo_quietly()
-    from nemo_ext.bench.encoder_suite import run_suite
+    import torch
 
-    run_suite(parts, device, threads=args.threads, layers=args.layers, rounds=args.rounds, json=args.json)
+    from nemo_ext.bench.encoder import DEPTHS
+    from nemo_ext.bench.encoder_suite import Setting, run_suite
+
+    torch.set_num_threads(args.threads)
+    run_suite(parts, Setting(args.model, args.layers or DEPTHS[args.model], args.rounds, device), args.json)

@@ -1,92 +1,173 @@
-"""The start-up check of the packed encoder's kernels, gradients included."""
+"""The start-up check of the encoder's kernels, against their definition on the CPU.
 
-import functools
+On a GPU it runs at the model's own sizes and dtypes, so it compiles what training will launch.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.packed import reference
-from nemo_ext.ops.packed.groups import Rows
-from nemo_ext.ops.packed.kernels import Affine, Kernels, Relative
-from nemo_ext.ops.packed.layout import plan_spacing
-from nemo_ext.ops.probe_tools import expect_close, expect_same_gradients, noise
+from nemo_ext.ops.packed.function import without_autocast
+from nemo_ext.ops.packed.layout import Layout, Strides, Window
+from nemo_ext.ops.packed.operands import (
+    Affine,
+    AttentionSums,
+    BatchNormGradient,
+    Dropout,
+    Epilogue,
+    Norm,
+    Precision,
+    Relative,
+    RunningStatistics,
+)
+from nemo_ext.ops.packed.reference import REFERENCE, Kernels
+from nemo_ext.ops.packed.sums import PartialSums
 
-_CHANNELS = 19  # more than a vector, and no multiple of one
+_TOLERANCE = 0.02  # of a result's norm. Torch may run float32 products in TF32 or bfloat16.
+_FRAMES = (67, 0, 1, 5)
 
-
-def check(kernels: Kernels, device: torch.device, variant: None) -> None:
-    devices = [device] if device.type == "cuda" else []
-    with (
-        torch.random.fork_rng(devices),
-        torch.inference_mode(False),
-        torch.autocast(device.type, enabled=False),
-    ):
-        _check_swish(kernels, device)
-        _check_dropout(kernels, device)
-        _check_attention(kernels, device)
-        _check_depthwise(kernels, device)
-        _check_stem(kernels, device)
-
-
-def _check_swish(kernels: Kernels, device: torch.device) -> None:
-    x, gradient = 4 * noise(2, 101, _CHANNELS, device=device)
-    result = kernels.swish(x, 0.25)
-    expect_close(result, reference.swish(x, 0))
-    _expect_share(result == 0, 0.25)
-    for actual, expected in zip(
-        *(each.swish_backward(x, gradient.clone()) for each in (kernels, reference)), strict=True
-    ):
-        expect_close(actual, expected)
+Results = Iterator[tuple[str, Tensor | None]]
 
 
-def _check_dropout(kernels: Kernels, device: torch.device) -> None:
-    x, residual = noise(2, 101, _CHANNELS, device=device)
-    record = kernels.draw(x, 0.25)
-    is_kept = kernels.drop(torch.ones_like(x), record, 0.25, 1) == 1
-    _expect_share(is_kept, 0.75)
-    expect_close(kernels.drop(x, record, 0.25, 3), 3 * x * is_kept)
-    expect_close(kernels.add_dropped(residual, x.clone(), record, 0.25, 3), residual + 3 * x * is_kept)
+class Variant(NamedTuple):
+    """What selects the kernels' code. The defaults are more than a vector wide, and no multiple of one."""
+
+    precision: Precision = Precision()
+    width: int = 38
+    hidden: int = 41
+    heads: int = 2
+    taps: int = 5
+    left: int = 3
+    mels: int = 11
+    channels: int = 19
+    padding: int = 1
+    has_bias: bool = True
+    is_relative: bool = True
+    needs_backward: bool = True
 
 
-def _expect_share(cells: Tensor, share: float) -> None:
-    # Ten standard deviations, so that chance never fails it.
-    if abs((found := cells.float().mean().item()) - share) > 0.1:
-        raise AssertionError(f"dropout took {found:.2f} of the cells for {share}")
+def check(kernels: Kernels, device: torch.device, variant: Variant) -> None:
+    cpu = torch.device("cpu")
+    with torch.inference_mode(False), torch.no_grad(), without_autocast(device), without_autocast(cpu):
+        # The definition's half-precision convolutions are slow on a CPU, and the inputs lose nothing in float32.
+        expected = run_every_kernel(REFERENCE, cpu, variant._replace(precision=Precision()))
+        for (name, actual), (_, wanted) in zip(run_every_kernel(kernels, device, variant), expected, strict=True):
+            if actual is not None and wanted is not None:
+                error = (actual.float().cpu().flatten() - wanted.flatten()).norm()
+                if not error <= _TOLERANCE * wanted.norm() + 1e-3:
+                    raise AssertionError(f"{name} is off by {error / wanted.norm():.2g} of its norm")
 
 
-def _check_attention(kernels: Kernels, device: torch.device) -> None:
-    hidden = torch.ones(37, 37, dtype=torch.bool, device=device).triu(20)
-    rows = Rows(np.array([37, 0, 1, 5]), 2, hidden, 2, torch.float32, device)
-
-    def run(chosen: Kernels, qkv: Tensor, *relative: Tensor) -> Tensor:
-        return chosen.attend(qkv, Relative(*relative) if relative else None, rows, 0.0)
-
-    inputs = [noise(*shape, device=device) for shape in ((43, 6 * _CHANNELS), (73, 2 * _CHANNELS), (2, 2, _CHANNELS))]
-    for given in (inputs, inputs[:1]):
-        expect_same_gradients(functools.partial(run, kernels), functools.partial(run, reference), given)
+def run_every_kernel(kernels: Kernels, device: torch.device, variant: Variant) -> Results:
+    """Each result by name, on inputs that are the same in every run and exact in every dtype."""
+    return _Run(kernels, device, variant).results()
 
 
-def _check_depthwise(kernels: Kernels, device: torch.device) -> None:
-    spacing = plan_spacing(np.array([70, 0, 3]), 3, 1, 71, device)
+class _Run:
+    def __init__(self, kernels: Kernels, device: torch.device, variant: Variant) -> None:
+        self.kernels, self.device, self.variant, self.precision = kernels, device, variant, variant.precision
+        self.generator = torch.Generator().manual_seed(0)
+        lengths, strides = np.array(_FRAMES), Strides(0)
+        self.layout = Layout.plan(lengths, (len(lengths), max(_FRAMES) + 2), strides, Window(40, 9, 2), device)
+        self.frames = self.layout.frames
+        seeds = torch.tensor([2**61 + 12345], device=device)
+        self.dropout = Dropout.at_rate(0.25, seeds, 0) if variant.needs_backward else Dropout()
 
-    def run(chosen: Kernels, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return chosen.gated_depthwise(x, Affine(weight, bias), spacing)
+    def results(self) -> Results:
+        for part in (self._residual_norm, self._swish, self._attention, self._convolution, self._subsampling):
+            yield from ((f"{part.__name__[1:]}'s {name}", result) for name, result in part())
 
-    inputs = [noise(*shape, device=device) for shape in ((73, 2 * _CHANNELS), (_CHANNELS, 1, 5), (_CHANNELS,))]
-    expect_same_gradients(functools.partial(run, kernels), functools.partial(run, reference), inputs)
+    def _noise(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Quarters make the first convolution's sums exact, so that rounding cannot tip a ReLU."""
+        values = torch.randint(-4, 5, shape, generator=self.generator, device="cpu") / 4
+        return values.to(self.device, dtype or self.precision.stream)
 
+    def _bias(self, size: int) -> Tensor | None:
+        return self._noise(size) if self.variant.has_bias else None
 
-def _check_stem(kernels: Kernels, device: torch.device) -> None:
-    x, gaps = noise(24, 11, device=device), torch.tensor([5, 10, 11], device=device)
+    def _norm(self) -> Norm:
+        return Norm(self._noise(self.variant.width), self._noise(self.variant.width), 1e-5)
 
-    def run(chosen: Kernels, padding: int, weights: Tensor, biases: Tensor) -> Tensor:
-        return chosen.stem(x, Affine(weights[0], biases[0]), Affine(weights[1], biases[1]), gaps, padding)
+    def _sums(self, **weights: Tensor | None) -> PartialSums:
+        given = {name: weight for name, weight in weights.items() if weight is not None}
+        return PartialSums(given or {"unused": self._noise(1)[:0]}, self.kernels.sum_parts(self.frames))
 
-    # Whole numbers make every sum exact, so that rounding cannot put the two on different sides of the ReLU.
-    x = x.round()
-    inputs = [noise(2, _CHANNELS, 1, 3, 3, device=device).round(), noise(2, _CHANNELS, device=device).round()]
-    for padding in (1, 2):
-        expect_same_gradients(
-            functools.partial(run, kernels, padding), functools.partial(run, reference, padding), inputs
+    def _residual_norm(self) -> Results:
+        shape, dtype, norm = (self.frames, self.variant.width), self.precision.products, self._norm()
+        epilogue = Epilogue(self._bias(shape[1]), self.dropout, 0.5, dtype)
+        x, normed = self.kernels.residual_norm(
+            self._noise(*shape), self._noise(*shape, dtype=dtype), epilogue, norm, dtype
         )
+        yield from {"sum": x, "result": normed}.items()
+        if self.variant.needs_backward:
+            sums = self._sums(weight=norm.weight, bias=norm.bias, branch_bias=epilogue.bias)
+            grads, own = (self._noise(*shape, dtype=dtype), self._noise(*shape)), Affine(sums["weight"], sums["bias"])
+            gradients = self.kernels.residual_norm_backward(
+                *grads, x, epilogue, norm, own, sums.get("branch_bias"), True
+            )
+            yield from _gradients(gradients, sums)
+
+    def _swish(self) -> Results:
+        x, grad = (self._noise(self.frames, self.variant.hidden, dtype=self.precision.products) for _ in range(2))
+        yield "result", self.kernels.swish(4 * x, self.dropout)
+        if self.variant.needs_backward:
+            sums = self._sums(bias=self._bias(x.shape[1]))
+            yield from _gradients(self.kernels.swish_backward(grad, 4 * x, self.dropout, sums.get("bias")), sums)
+
+    def _attention(self) -> Results:
+        width, heads, dtype = self.variant.width, self.variant.heads, self.precision.attention
+        qkv, grad = self._noise(self.frames, 3 * width, dtype=dtype), self._noise(self.frames, width, dtype=dtype)
+        u, v = (self._noise(heads, width // heads) if self.variant.is_relative else None for _ in range(2))
+        relative = (
+            None if u is None or v is None else Relative(self._noise(self.layout.offsets, width, dtype=dtype), u, v)
+        )
+        operands = (relative, self.layout, heads, self.dropout)
+        context, kept = self.kernels.attention(qkv, *operands, self.variant.needs_backward)
+        yield "result", context
+        if self.variant.needs_backward:
+            sums = self._sums(bias=self._bias(3 * width), u=u, v=v)
+            own = AttentionSums(*map(sums.get, ("bias", "u", "v")))
+            yield from _gradients(self.kernels.attention_backward(grad, qkv, kept, *operands, own), sums)
+
+    def _convolution(self) -> Results:
+        width, dtype, norm = self.variant.width, self.precision.products, self._norm()
+        x, grad = self._noise(self.frames, 2 * width, dtype=dtype), self._noise(self.frames, width, dtype=dtype)
+        conv = Affine(self._noise(width, 1, self.variant.taps), self._bias(width))
+        operands = (x, conv, self.variant.left, self.layout)
+        conv_out, parts = self.kernels.gated_depthwise(*operands, norm.eps)
+        assert parts is not None
+        running = RunningStatistics(self._noise(width), self._noise(width), self._noise(1, dtype=torch.int64), 0.5)
+        statistics = self.kernels.merge_moments(parts, norm.eps, running)
+        yield "result", self.kernels.norm_swish(conv_out, self.frames, statistics, norm)
+        yield from {"mean": running.mean, "variance": running.variance, "batches": running.batches.float()}.items()
+        if self.variant.needs_backward:
+            sums = self._sums(gain=norm.weight, shift=norm.bias, **conv._asdict(), x_bias=self._bias(2 * width))
+            norm_sums, conv_sums = Affine(sums["gain"], sums["shift"]), Affine(sums["weight"], sums.get("bias"))
+            grad, hidden, totals = self.kernels.norm_swish_backward(grad, conv_out, statistics, norm, norm_sums)
+            through = BatchNormGradient(conv_out, statistics, norm.weight, totals)
+            grad_x = self.kernels.gated_depthwise_backward(grad, *operands, through, conv_sums, sums.get("x_bias"))
+            yield from _gradients((grad_x, hidden), sums)
+
+    def _subsampling(self) -> Results:
+        channels, padding, dtype = self.variant.channels, self.variant.padding, self.precision.products
+        (piece,) = Layout.plan(np.array([13, 2]), (2, 13), Strides(3, padding), Window(), self.device).pieces
+        x = self._noise(len(piece.sources), self.variant.mels, dtype=dtype)
+        first, second = (Affine(self._noise(channels, 1, 3, 3), self._noise(channels)) for _ in range(2))
+        stem = (x, first, second, piece.gaps[1], padding)
+        y = self.kernels.stem(*stem)
+        later = (self._noise(*y.shape, dtype=dtype), second, piece.gaps[2], padding)
+        z = self.kernels.relu_conv(*later)
+        yield from {"stem": y, "later stage": z}.items()
+        if self.variant.needs_backward:
+            _, grad_first, grad_second = self.kernels.stem_backward(self._noise(*y.shape, dtype=dtype), *stem, False)
+            grad_y, grad_later = self.kernels.relu_conv_backward(self._noise(*z.shape, dtype=dtype), *later)
+            yield from _gradients((*grad_first, *grad_second, grad_y, *grad_later), None)
+
+
+def _gradients(results: tuple[Tensor | None, ...], sums: PartialSums | None) -> Results:
+    yield from ((f"backward result {index}", result) for index, result in enumerate(results))
+    if sums is not None:
+        yield from ((f"gradient of {name}", total) for name, total in sums.totals().items())

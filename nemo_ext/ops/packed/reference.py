@@ -1,69 +1,397 @@
-"""The kernels in plain torch: their definition, and what a GPU runs."""
+"""The kernels in plain torch, which is their definition. The other backends subclass it.
+
+A forward kernel here is differentiable, which is how second derivatives are taken. A backward kernel may overwrite the
+gradient that it is given, and writes each weight's gradient to `sums`, which are `PartialSums`' views.
+
+Batch norm's *moments* are `[2 * channels + 1]`, as `SyncBatchNorm` sends them: the means, the inverse deviations and
+the number of frames. Stock counts padded frames, so these do too.
+"""
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from nemo_ext.ops.operator import needs_gradient
-from nemo_ext.ops.packed.attention import attend_in_groups
-from nemo_ext.ops.packed.groups import Rows
-from nemo_ext.ops.packed.kernels import DROPPED, Affine, Relative
-from nemo_ext.ops.packed.layout import Spacing, scattered
+from nemo_ext.ops.dropout import line_keys, survivors
+from nemo_ext.ops.packed.layout import Gaps, Layout
+from nemo_ext.ops.packed.operands import (
+    Affine,
+    AttentionSums,
+    BatchNormGradient,
+    Dropout,
+    Epilogue,
+    Norm,
+    Relative,
+    RunningStatistics,
+)
 
-
-def draw(like: Tensor, rate: float) -> Tensor:
-    return torch.empty_like(like, dtype=torch.bool).bernoulli_(1 - rate)
-
-
-def drop(x: Tensor, record: Tensor, rate: float, factor: float) -> Tensor:
-    return torch.ops.aten.native_dropout_backward(x, record, factor)
-
-
-def add_dropped(residual: Tensor, x: Tensor, record: Tensor, rate: float, factor: float) -> Tensor:
-    return torch.addcmul(residual, x, record, value=factor)
+aten = torch.ops.aten
 
 
-def swish(x: Tensor, rate: float) -> Tensor:
-    if rate:
-        x.masked_fill_(torch.empty_like(x, dtype=torch.bool).bernoulli_(rate), DROPPED)
-    return F.silu(x)
+class Kernels:
+    """The work between a Conformer's matrix products, as pairs of a forward and a backward pass."""
+
+    def sum_parts(self, frames: int) -> int:
+        """How many partial sums the backward kernels write for each weight."""
+        return 1
+
+    def residual_norm(
+        self, x: Tensor, branch: Tensor | None, epilogue: Epilogue | None, norm: Norm, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream with `branch` added, and its layer norm in `dtype`. It may overwrite `branch`."""
+        if branch is not None and epilogue is not None:
+            x = self._add_branch(x, branch, epilogue)
+        return x, F.layer_norm(widened(x), x.shape[1:], widened(norm.weight), widened(norm.bias), norm.eps).to(dtype)
+
+    def residual_norm_backward(
+        self,
+        grad_normed: Tensor,
+        grad_residual: Tensor | None,
+        residual: Tensor,
+        epilogue: Epilogue | None,
+        norm: Norm,
+        norm_sums: Affine,
+        bias_sums: Tensor | None,
+        needs_normed: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The gradients of `x` and of the branch, and the layer norm's result again. It overwrites nothing."""
+        x, weight, bias, shape = widened(residual), widened(norm.weight), widened(norm.bias), residual.shape[1:]
+        normed, mean, inverse_deviation = torch.native_layer_norm(x, shape, weight, bias, norm.eps)
+        grad_x, *grad_norm = aten.native_layer_norm_backward(
+            grad_normed.to(x.dtype), x, shape, mean, inverse_deviation, weight, bias, [True] * 3
+        )
+        _write(norm_sums, grad_norm)
+        if grad_residual is not None:
+            grad_x += grad_residual
+        grad_branch = None
+        if epilogue is not None:
+            grad_branch = self._drop(grad_x, epilogue.dropout, epilogue.factor)
+            sum_frames(grad_branch, bias_sums)
+            grad_branch = grad_branch.to(epilogue.dtype)
+        return grad_x.to(residual.dtype), grad_branch, normed.to(grad_normed.dtype) if needs_normed else None
+
+    def _add_branch(self, x: Tensor, branch: Tensor, epilogue: Epilogue) -> Tensor:
+        update = widened(branch) if epilogue.bias is None else widened(branch) + epilogue.bias
+        return (x + self._drop(update, epilogue.dropout, epilogue.factor)).to(x.dtype)
+
+    def _drop(self, x: Tensor, dropout: Dropout, factor: float = 1.0) -> Tensor:
+        if dropout.seeds is not None:
+            x = x * dropout_mask(dropout, torch.arange(len(x), device=x.device), x.shape[1])
+        return x * (factor * dropout.scale)
+
+    def swish(self, x: Tensor, dropout: Dropout) -> Tensor:
+        """Swish, then dropout."""
+        return self._drop(F.silu(widened(x)), dropout).to(x.dtype)
+
+    def swish_backward(
+        self, grad: Tensor, x: Tensor, dropout: Dropout, bias_sums: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient of `x`, and the result of `swish` again. `bias_sums` are for a bias that `x` includes."""
+        grad_x = aten.silu_backward(self._drop(widened(grad), dropout), widened(x))
+        sum_frames(grad_x, bias_sums)
+        return grad_x.to(x.dtype), self.swish(x, dropout)
+
+    def attention(
+        self, qkv: Tensor, relative: Relative | None, layout: Layout, heads: int, dropout: Dropout, for_backward: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Queries, keys and values side by side, `[frames, 3 * width]`, to the context, `[frames, width]`.
+
+        The second result is whatever else this backend's backward pass needs. Dropout's lines are `[frames, heads]`.
+        """
+        rows = [_AttentionRow(row, start, relative, layout, heads, dropout) for start, row in _rows(qkv, layout)]
+        return torch.cat([row.context() for row in rows]).to(qkv.dtype), None
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        qkv: Tensor,
+        kept: Tensor | None,
+        relative: Relative | None,
+        layout: Layout,
+        heads: int,
+        dropout: Dropout,
+        sums: AttentionSums,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradients of `qkv` and of the positions."""
+        by_row = [
+            _AttentionRow(row, start, relative, layout, heads, dropout).gradients(grad[start : start + len(row)])
+            for start, row in _rows(qkv, layout)
+        ]
+        grad_qkv = torch.cat([row[0] for row in by_row])
+        sum_frames(grad_qkv, sums.qkv_bias)
+        if relative is None:
+            return grad_qkv.to(qkv.dtype), None
+        grad_positions, *grad_biases = (torch.stack(terms).sum(0) for terms in list(zip(*by_row, strict=True))[1:])
+        _write(sums[1:], grad_biases)
+        return grad_qkv.to(qkv.dtype), grad_positions.to(qkv.dtype)
+
+    def gated_depthwise(
+        self, x: Tensor, conv: Affine, left: int, layout: Layout, eps: float | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """GLU, then a depthwise convolution within each row that looks `left` frames back.
+
+        Given batch norm's `eps`, it also returns the moments of parts of the padded batch, `[parts, moments]`. The
+        result then goes on past the real frames, with the padded ones that this backend's backward pass needs.
+        """
+        conv_out = self._depthwise(F.glu(widened(x)), conv, left, layout, eps is not None).to(x.dtype)
+        if eps is None:
+            return conv_out, None
+        values, count = widened(conv_out), max(len(conv_out), 1)
+        mean = values.sum(0) / count
+        computed = [mean, ((values - mean).square().sum(0) / count + eps).rsqrt(), mean.new_full([1], len(values))]
+        # Every other padded frame sees only zeros, and so equals the bias.
+        others = len(layout.lengths) * layout.padded_length - len(values)
+        bias = torch.zeros_like(mean) if conv.bias is None else widened(conv.bias)
+        blank = [bias, torch.full_like(mean, eps).rsqrt(), mean.new_full([1], others)]
+        return conv_out, torch.cat(computed + blank).view(2, -1)
+
+    def gated_depthwise_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        conv: Affine,
+        left: int,
+        layout: Layout,
+        batch_norm: BatchNormGradient | None,
+        conv_sums: Affine,
+        bias_sums: Tensor | None,
+    ) -> Tensor:
+        """The gradient of `x`, given that of `batch_norm`'s result, or else of the convolution's.
+
+        A batch's own mean cancels the convolution's bias, so that gets a gradient of zero.
+        """
+        grad = widened(grad) if batch_norm is None else _batch_norm_backward(widened(grad), batch_norm)
+        has_padding = batch_norm is not None and batch_norm.totals is not None
+        grad_gated, grad_weight = self._depthwise_backward(grad, F.glu(widened(x)), conv, left, layout, has_padding)
+        _write(conv_sums, [grad_weight, grad.new_zeros(grad.shape[1]) if has_padding else grad.sum(0)])
+        grad_x = aten.glu_backward(grad_gated, widened(x), 1)
+        sum_frames(grad_x, bias_sums)
+        return grad_x.to(x.dtype)
+
+    def _depthwise(self, x: Tensor, conv: Affine, left: int, layout: Layout, with_padding: bool) -> Tensor:
+        weight, bias = widened(conv.weight), None if conv.bias is None else widened(conv.bias)
+        padded = F.pad(layout.pad(x).mT, (left, weight.shape[2] - 1 - left))
+        y = F.conv1d(padded, weight, bias, groups=len(weight)).mT.flatten(0, 1)
+        return y[_places(layout, with_padding)]
+
+    def _depthwise_backward(
+        self, grad: Tensor, x: Tensor, conv: Affine, left: int, layout: Layout, with_padding: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `x` and of the weight."""
+        weight, (batch, time) = widened(conv.weight), (len(layout.lengths), layout.padded_length)
+        padded = F.pad(layout.pad(x).mT, (left, weight.shape[2] - 1 - left))
+        grad_y = grad.new_zeros(batch * time, len(weight)).index_put_((_places(layout, with_padding),), grad)
+        geometry = ([1], [0], [1], False, [0], len(weight))
+        grad_padded, grad_weight, _ = aten.convolution_backward(
+            grad_y.view(batch, time, -1).mT, padded, weight, None, *geometry, [True, True, False]
+        )
+        return grad_padded[..., left : left + time].mT.flatten(0, 1)[layout.places], grad_weight
+
+    def merge_moments(self, parts: Tensor, eps: float, running: RunningStatistics | None) -> Tensor:
+        """The moments of all of `parts` together. They also move the `running` statistics."""
+        means, inverse_deviations, counts = split_moments(parts)
+        count = counts.sum(0)
+        shares = counts / count
+        mean = (shares * means).sum(0)
+        spreads = torch.where(counts > 0, inverse_deviations, 1).pow(-2)  # An empty rank sends zeros.
+        spread = (shares * (spreads + (means - mean).square())).sum(0)  # the variance, plus eps
+        if running is not None:
+            unbiased = (spread - eps).clamp(min=0) * count / (count - 1).clamp(min=1)
+            # Through `.data`, as torch's kernel does: a graph may have saved these for its backward pass.
+            running.mean.data.lerp_(mean.detach().to(running.mean.dtype), running.momentum)
+            running.variance.data.lerp_(unbiased.detach().to(running.variance.dtype), running.momentum)
+            running.batches.add_(1)
+        return torch.cat([mean, spread.rsqrt(), count])
+
+    def norm_swish(self, conv_out: Tensor, frames: int, statistics: Tensor, norm: Norm) -> Tensor:
+        """Batch norm by the moments `statistics`, then Swish, of the first `frames`."""
+        return self.swish(_batch_norm(conv_out[:frames], statistics, norm)[1], Dropout()).to(conv_out.dtype)
+
+    def norm_swish_backward(
+        self, grad: Tensor, conv_out: Tensor, statistics: Tensor, norm: Norm, norm_sums: Affine
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradient of the norm's result; Swish's result again; and the totals that `SyncBatchNorm` reduces.
+
+        Those are `[2 * channels]`: the sums of that gradient, and of its product with the centred input.
+        """
+        centred, normed = _batch_norm(conv_out[: len(grad)], statistics, norm)
+        grad_normed, hidden = self.swish_backward(widened(grad), normed, Dropout(), None)
+        plain, weighted = grad_normed.sum(0), centred.mul_(grad_normed).sum(0)
+        _write(norm_sums, [weighted * split_moments(statistics)[1], plain])
+        return grad_normed.to(grad.dtype), hidden.to(grad.dtype), torch.cat([plain, weighted])
+
+    def stem(self, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int) -> Tensor:
+        """Two strided convolutions around a ReLU: `[time, mels]` to `[time / 4, bands, channels]`."""
+        return self.relu_conv(strided_conv(x[..., None], first, padding), second, gaps, padding)
+
+    def stem_backward(
+        self, grad: Tensor, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int, needs_x: bool
+    ) -> tuple[Tensor | None, Affine, Affine]:
+        """The gradients of `x`, `first` and `second`. It computes the first convolution again."""
+        grad, grad_second = self.relu_conv_backward(
+            grad, strided_conv(x[..., None], first, padding), second, gaps, padding
+        )
+        grad_x, grad_first = strided_conv_backward(grad, x[..., None], first, padding, needs_x)
+        return None if grad_x is None else grad_x[..., 0], grad_first, grad_second
+
+    def relu_conv(self, x: Tensor, conv: Affine, gaps: Gaps, padding: int) -> Tensor:
+        """ReLU, zeros in the gaps, and a strided convolution. It may overwrite `x` with the convolution's input."""
+        return strided_conv(_rectify(x, gaps), conv, padding)
+
+    def relu_conv_backward(
+        self, grad: Tensor, x: Tensor, conv: Affine, gaps: Gaps, padding: int
+    ) -> tuple[Tensor, Affine]:
+        """The gradients of `x` and of `conv`."""
+        x = _rectify(x.data, gaps)  # It may be saved for a later backward pass too, to which this changes nothing.
+        grad_x, grad_conv = strided_conv_backward(grad, x, conv, padding, True)
+        return aten.threshold_backward(grad_x, x, 0), grad_conv
 
 
-def swish_backward(x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    return F.silu(x), torch.ops.aten.silu_backward(gradient, x)
+REFERENCE = Kernels()
 
 
-def attend(qkv: Tensor, relative: Relative | None, rows: Rows, dropout: float) -> Tensor:
-    return attend_in_groups(qkv, relative, rows.grouping, dropout)
+def widened(x: Tensor) -> Tensor:
+    """In at least float32."""
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
-def gated_depthwise(x: Tensor, convolution: Affine, spacing: Spacing) -> Tensor:
-    weight, bias = convolution
-    spaced = scattered(F.glu(x), spacing.places, spacing.size)
-    return F.conv1d(spaced.T, weight, bias, groups=len(weight)).T.index_select(0, spacing.windows)
+def is_depthwise(*convs: Affine) -> bool:
+    """Whether each channel sees one input channel, and has a bias. Other convolutions are matrix products."""
+    return all(conv.weight.shape[1] == 1 and conv.bias is not None for conv in convs)
 
 
-def stem(x: Tensor, first: Affine, second: Affine, gaps: Tensor, padding: int) -> Tensor:
-    def both(x: Tensor) -> Tensor:
-        return halve(rectify(halve(x[..., None], first, padding), gaps), second, padding)
-
-    if needs_gradient(x, *first, *second):
-        return checkpoint(both, x, use_reentrant=False, preserve_rng_state=False)
-    return both(x)
+def split_moments(moments: Tensor) -> tuple[Tensor, ...]:
+    channels = moments.shape[-1] // 2
+    return moments.split_with_sizes([channels, channels, 1], -1)
 
 
-def halve(x: Tensor, convolution: Affine, padding: int) -> Tensor:
+def dropout_mask(dropout: Dropout, lines: Tensor, columns: int) -> Tensor:
+    """`[*lines.shape, columns]`, true in the cells that survive."""
+    assert dropout.seeds is not None
+    return survivors(line_keys(dropout.seeds[dropout.site], lines), columns, dropout.threshold)
+
+
+def sum_frames(x: Tensor, sums: Tensor | None) -> None:
+    if sums is not None:
+        sums.copy_(x.sum(0))
+
+
+def _write(sums: tuple[Tensor | None, ...], gradients: list[Tensor]) -> None:
+    for target, gradient in zip(sums, gradients, strict=True):
+        if target is not None:
+            target.copy_(gradient.flatten())
+
+
+def _rows(x: Tensor, layout: Layout) -> Iterator[tuple[int, Tensor]]:
+    return zip(layout.host_starts, x.split_with_sizes(layout.lengths.tolist()), strict=False)
+
+
+class _AttentionRow:
+    """Attention within the row that begins at frame `start`. Its tensors are `[heads, frames, ...]`."""
+
+    def __init__(
+        self, qkv: Tensor, start: int, relative: Relative | None, layout: Layout, heads: int, dropout: Dropout
+    ) -> None:
+        self.queries, self.keys, self.values = widened(qkv).unflatten(1, (3, heads, -1)).permute(1, 2, 0, 3)
+        self.relative, self.layout, self.dropout, self.start = relative, layout, dropout, start
+        self.scale = self.keys.shape[2] ** -0.5
+        self.times = torch.arange(len(qkv), device=qkv.device)
+        if relative is not None:
+            self.position_queries = self.queries + relative.position_bias[:, None]
+            self.queries = self.queries + relative.content_bias[:, None]
+            self.positions = widened(relative.positions).unflatten(1, (heads, -1)).transpose(0, 1)
+
+    def context(self) -> Tensor:
+        return ((self._weights() * self._dropout_factors()) @ self.values).transpose(0, 1).flatten(1)
+
+    def gradients(self, grad: Tensor) -> list[Tensor]:
+        """Of `qkv`; then, if it is relative, of the positions, the content bias and the position bias."""
+        grad = widened(grad).unflatten(1, (len(self.keys), -1)).transpose(0, 1)
+        weights, factors = self._weights(), self._dropout_factors()
+        grad_weights = grad @ self.values.mT * factors
+        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(2, keepdim=True)) * self.scale
+        grad_queries, grad_relative = grad_scores @ self.keys, []
+        if self.relative is not None:
+            by_offset = grad.new_zeros(*grad.shape[:2], self.layout.offsets).scatter_add_(
+                2, self._offsets(), grad_scores
+            )
+            through_positions = by_offset @ self.positions
+            grad_positions = (by_offset.mT @ self.position_queries).transpose(0, 1).flatten(1)
+            grad_relative = [grad_positions, grad_queries.sum(1), through_positions.sum(1)]
+            grad_queries += through_positions
+        grad_qkv = torch.stack([grad_queries, grad_scores.mT @ self.queries, (weights * factors).mT @ grad])
+        return [grad_qkv.permute(2, 0, 1, 3).flatten(1), *grad_relative]
+
+    def _weights(self) -> Tensor:
+        scores = self.queries @ self.keys.mT
+        if self.relative is not None:
+            scores = scores + (self.position_queries @ self.positions.mT).gather(2, self._offsets())
+        left, right, chunk = self.layout.window
+        from_chunk = self.times - (self.times // chunk * chunk)[:, None]
+        is_hidden = (from_chunk < -left) | (from_chunk >= chunk + right)
+        return (scores * self.scale).masked_fill(is_hidden, -1e30).softmax(2).masked_fill(is_hidden, 0)
+
+    def _offsets(self) -> Tensor:
+        offsets = (self.layout.centre + self.times - self.times[:, None]).clamp(0, self.layout.offsets - 1)
+        return offsets.expand(len(self.keys), -1, -1)
+
+    def _dropout_factors(self) -> Tensor | float:
+        if self.dropout.seeds is None:
+            return 1.0
+        heads = len(self.keys)
+        lines = (self.start + self.times) * heads + torch.arange(heads, device=self.times.device)[:, None]
+        return dropout_mask(self.dropout, lines, len(self.times)).to(self.keys.dtype) * self.dropout.scale
+
+
+def _places(layout: Layout, with_padding: bool) -> Tensor:
+    return torch.cat([layout.places, layout.padding_places]) if with_padding else layout.places
+
+
+def _batch_norm(x: Tensor, statistics: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """`x` centred, and normalized."""
+    mean, inverse_deviation, _ = split_moments(statistics)
+    centred = x - mean
+    return centred, torch.addcmul(norm.bias, centred, inverse_deviation * norm.weight)
+
+
+def _batch_norm_backward(grad: Tensor, batch_norm: BatchNormGradient) -> Tensor:
+    """For all of `conv_out`: padded frames get a gradient too, through the statistics."""
+    mean, inverse_deviation, count = split_moments(batch_norm.statistics)
+    if batch_norm.totals is not None:
+        plain, weighted = batch_norm.totals.view(2, -1) / -count
+        own, grad = grad, torch.addcmul(plain, batch_norm.conv_out - mean, weighted * inverse_deviation.square())
+        grad[: len(own)] += own
+    return grad.mul_(inverse_deviation * batch_norm.weight)
+
+
+def _rectify(x: Tensor, gaps: Gaps) -> Tensor:
+    return x.index_fill_(0, gaps.times, 0).relu_()
+
+
+def _as_image(x: Tensor) -> Tensor:
+    """`[time, bands, channels]` as torch's `[1, channels, time, bands]`, with the channels still last in memory."""
+    return x[None].permute(0, 3, 1, 2)
+
+
+def strided_conv(x: Tensor, conv: Affine, padding: int) -> Tensor:
     """A 3 x 3 convolution of stride 2 over `[time, bands, channels]`, where `time` is even."""
-    (time, bands, channels), (weight, bias) = x.shape, convolution
-    y = F.conv2d(x[None].permute(0, 3, 1, 2), weight, bias, 2, padding, groups=channels // weight.shape[1])
-    y = y.squeeze(0).permute(1, 2, 0)
+    (time, bands, channels), weight = x.shape, conv.weight.to(x.dtype)
+    bias = None if conv.bias is None else conv.bias.to(x.dtype)
+    y = F.conv2d(_as_image(x), weight, bias, 2, padding, groups=channels // weight.shape[1])
     # Causal padding is uneven. Padding evenly and cropping the result spares a copy of the larger input.
-    return y if padding == 1 else y[: time // 2, : (bands + padding) // 2]
+    return y[0].permute(1, 2, 0)[: time // 2, : (bands + padding) // 2].contiguous()
 
 
-def rectify(x: Tensor, gaps: Tensor) -> Tensor:
-    """ReLU, and zeros between the rows. It overwrites `x`."""
-    # Autograd need not see this: the ReLU passes no gradient to a zero.
-    x.detach().index_fill_(0, gaps, 0)
-    return x.relu() if x.requires_grad else x.relu_()
+def strided_conv_backward(
+    grad: Tensor, x: Tensor, conv: Affine, padding: int, needs_x: bool
+) -> tuple[Tensor | None, Affine]:
+    weight, groups = conv.weight.to(x.dtype), x.shape[2] // conv.weight.shape[1]
+    if padding > 1:
+        time, bands = ((size + 2 * padding - 3) // 2 + 1 for size in x.shape[:2])
+        grad = F.pad(grad, (0, 0, 0, bands - grad.shape[1], 0, time - len(grad)))
+    geometry = ([2, 2], [padding, padding], [1, 1], False, [0, 0], groups)
+    grad_x, grad_weight, grad_bias = aten.convolution_backward(
+        _as_image(grad), _as_image(x), weight, [len(weight)], *geometry, [needs_x, True, True]
+    )
+    return grad_x[0].permute(1, 2, 0) if needs_x else None, Affine(grad_weight.contiguous(), grad_bias)

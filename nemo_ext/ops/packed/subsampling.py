@@ -1,63 +1,83 @@
-"""Convolutional subsampling of rows that lie end to end, with enough zeros between them to stand for padding."""
+"""Convolutional subsampling of one `Piece` of a batch, with its closing projection."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import dataclass
 
-import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_ext.ops.packed.kernels import Affine, Kernels
-from nemo_ext.ops.packed.layout import runs, scattered, starts_of, to_device
-from nemo_ext.ops.packed.reference import halve, rectify
+from nemo_ext.ops.packed.function import INPUT, Saved, Tensors
+from nemo_ext.ops.packed.layout import Piece
+from nemo_ext.ops.packed.operands import Affine
+from nemo_ext.ops.packed.reference import Kernels, aten, strided_conv, strided_conv_backward
 
 
-class Stage(NamedTuple):
-    """A 3 x 3 convolution of stride 2, a pointwise one if that was depthwise, and a ReLU."""
+@dataclass(frozen=True)
+class Subsampling:
+    """`[time, mels]` to `[frames, width]`.
 
-    strided: Affine
-    pointwise: Affine | None
+    Its weights are the `.weight` and `.bias` of `out`, of `strided0`, `strided1` and so on, and of a `pointwise1` and
+    so on after each convolution that is depthwise. The first convolution's result, the largest, is never kept.
+    """
+
+    piece: Piece
+    padding: int
+    stream: torch.dtype
+
+    def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor:
+        saved, gaps = [] if saved is None else saved, self.piece.gaps
+        first = _affine(weights, "strided0")
+        if len(gaps) == 1:
+            x = strided_conv(x[..., None], first, self.padding)
+        for stage in range(1, len(gaps)):
+            conv = _affine(weights, f"strided{stage}")
+            if stage == 1:
+                x = kernels.stem(x, first, conv, gaps[stage], self.padding)
+            else:
+                saved.append(x)
+                x = kernels.relu_conv(x, conv, gaps[stage], self.padding)
+            if f"pointwise{stage}.weight" in weights:
+                saved.append(x)
+                x = _linear(x, weights, f"pointwise{stage}")
+        frames = x.mT.index_select(0, self.piece.places).relu_()
+        saved.append(frames)
+        return _linear(frames.flatten(1), weights, "out").to(self.stream)
+
+    def backward(
+        self, kernels: Kernels, grad: Tensor, x: Tensor, weights: Tensors, saved: Saved, needed: Collection[str]
+    ) -> Tensors:
+        *inputs, frames = (each for each in saved if each is not None)
+        gaps, needs_x, gradients = self.piece.gaps, INPUT in needed, dict[str, Affine]()
+        grad, gradients["out"] = _linear_backward(grad.to(x.dtype), frames.flatten(1), weights, "out")
+        grad_frames = aten.threshold_backward(grad.view(frames.shape), frames, 0).mT
+        grad = grad.new_zeros(len(x) >> len(gaps), *grad_frames.shape[1:]).index_put_((self.piece.places,), grad_frames)
+        first = _affine(weights, "strided0")
+        for stage in reversed(range(1, len(gaps))):
+            strided, pointwise = f"strided{stage}", f"pointwise{stage}"
+            if f"{pointwise}.weight" in weights:
+                grad, gradients[pointwise] = _linear_backward(grad, inputs.pop(), weights, pointwise)
+            operands = (_affine(weights, strided), gaps[stage], self.padding)
+            if stage == 1:
+                grad_x, gradients["strided0"], gradients[strided] = kernels.stem_backward(
+                    grad, x, first, *operands, needs_x
+                )
+            else:
+                grad, gradients[strided] = kernels.relu_conv_backward(grad, inputs.pop(), *operands)
+        if len(gaps) == 1:
+            grad_x, gradients["strided0"] = strided_conv_backward(grad, x[..., None], first, self.padding, needs_x)
+        named = {f"{name}.{kind}": value for name, pair in gradients.items() for kind, value in pair._asdict().items()}
+        return named if grad_x is None else named | {INPUT: grad_x.reshape(x.shape)}
 
 
-def halved(lengths: np.ndarray, padding: int, times: int = 1) -> np.ndarray:
-    """The lengths after `times` stages. `padding` is 2 if they are causal, else 1."""
-    for _ in range(times):
-        lengths = (lengths + padding) // 2
-    return lengths
+def _affine(weights: Tensors, name: str) -> Affine:
+    return Affine(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
 
 
-def subsample(features: Tensor, lengths: np.ndarray, stages: Sequence[Stage], padding: int, kernels: Kernels) -> Tensor:
-    """`[batch, mels, time]` to packed frames of `channels * bands`, in the dtype of the weights."""
-    (batch, mels, time), device = features.shape, features.device
-    # A spare output frame for each row keeps the next row aligned with every stride, and out of the kernel's reach.
-    extents = halved(lengths, padding, len(stages)) + 1
-
-    def places(stage: int) -> np.ndarray:
-        return runs(starts_of(extents) << (len(stages) - stage), halved(lengths, padding, stage))
-
-    def gaps(stage: int) -> Tensor:
-        is_gap = np.ones(extents.sum() << (len(stages) - stage), bool)
-        is_gap[places(stage)] = False
-        return to_device(np.flatnonzero(is_gap), device)
-
-    valid = to_device(runs(np.arange(batch) * time, lengths), device)
-    x = features.mT.reshape(-1, mels).index_select(0, valid).to(stages[0].strided.weight.dtype)
-    x = scattered(x, to_device(places(0), device), int(extents.sum()) << len(stages))
-    is_fused = len(stages) > 1
-    for done, (strided, pointwise) in list(enumerate(stages, 1))[is_fused:]:
-        if is_fused and done == 2:
-            x = kernels.stem(x, stages[0].strided, strided, gaps(1), padding)
-        else:
-            x = halve(x if is_fused else x[..., None], strided, padding)
-        if pointwise is not None:
-            x = F.linear(x, pointwise.weight.flatten(1), pointwise.bias)
-        x = rectify(x, gaps(done))
-    return x.mT.index_select(0, to_device(places(len(stages)), device)).flatten(1)
+def _linear(x: Tensor, weights: Tensors, name: str) -> Tensor:
+    return F.linear(x, *_affine(weights, name))
 
 
-def pieces(lengths: np.ndarray, most_frames: int) -> list[slice]:
-    """Runs of rows that each start within one span of `most_frames`."""
-    spans = starts_of(lengths) // max(most_frames, 1)
-    edges = [0, *(np.flatnonzero(np.diff(spans)) + 1).tolist(), len(lengths)]
-    return [slice(start, end) for start, end in pairwise(edges)]
+def _linear_backward(grad: Tensor, x: Tensor, weights: Tensors, name: str) -> tuple[Tensor, Affine]:
+    grad, weight = grad.flatten(0, -2), weights[f"{name}.weight"]
+    return (grad @ weight).view(x.shape), Affine(grad.T @ x.flatten(0, -2), grad.sum(0))

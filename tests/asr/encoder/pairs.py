@@ -8,7 +8,7 @@ from nemo.collections.asr.modules import ConformerEncoder
 
 from nemo_ext import PackedConformerEncoder
 
-# The CPU's path, and the one that a GPU takes.
+# In float64 both run the kernels' definition, but they cut subsampling into different pieces.
 PATHS = ("auto", "torch")
 SMALL = {
     "feat_in": 11,
@@ -25,11 +25,36 @@ SMALL = {
     "dropout_pre_encoder": 0.0,
     "dropout_emb": 0.0,
 }
+CONTEXTS = [
+    {},
+    {"att_context_size": [3, 1]},
+    {"att_context_size": [-1, 0]},
+    {"att_context_size": [4, 1], "att_context_style": "chunked_limited"},
+    {"att_context_size": [[6, 2], [6, 1], [6, 0], [-1, -1]], "att_context_style": "chunked_limited"},
+    {"att_context_size": [2, 7]},
+]
+CHOICES = {
+    "feat_in": [8, 11],
+    "feat_out": [-1, 7],
+    "d_model": [12, 12, 48],
+    "subsampling_conv_channels": [5, 17],
+    "self_attention_model": ["rel_pos", "abs_pos"],
+    "subsampling": ["dw_striding", "striding"],
+    "subsampling_factor": [2, 4, 8],
+    "causal_downsampling": [False, True],
+    "conv_norm_type": ["batch_norm", "batch_norm", "layer_norm"],
+    "conv_context_size": [None, "causal", [1, 3]],
+    "use_bias": [True, False],
+    "untie_biases": [True, False],
+    "xscaling": [True, False],
+    "use_pytorch_sdpa": [False, False, True],
+    "stochastic_depth_drop_prob": [0.0, 0.5],
+}
 
 
-def stock_encoder(dtype=torch.float64, **options):
+def stock_encoder(dtype=torch.float64, seed=0, **options):
     """With no weight or statistic left at a value, such as 0 or 1, that would hide a mistake."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     stock = ConformerEncoder(**SMALL | options).to(dtype)
     for value in stock.state_dict().values():
         if value.is_floating_point():
@@ -38,7 +63,12 @@ def stock_encoder(dtype=torch.float64, **options):
 
 
 def packed_copy(stock, backend="auto", recompute=False):
-    return PackedConformerEncoder.replacing(copy.deepcopy(stock), {"backend": backend, "recompute": recompute})
+    """Built by its own constructor, as under a `_target_` line, and then given copies of `stock`'s parts."""
+    ours = PackedConformerEncoder(**SMALL | {"n_layers": 1}, backend=backend, recompute=recompute)
+    for name in stock._modules:
+        vars(ours).pop(name, None)  # An attribute that is None here would hide that module.
+    vars(ours).update(vars(copy.deepcopy(stock)))
+    return ours
 
 
 def features_for(encoder, lengths, padding=0, seed=0):
@@ -46,6 +76,24 @@ def features_for(encoder, lengths, padding=0, seed=0):
     like, generator = next(encoder.parameters()), torch.Generator().manual_seed(seed)
     shape = (len(lengths), encoder._feat_in, max(*lengths, 1) + padding)
     return torch.randn(shape, generator=generator).to(like), torch.tensor(lengths, device=like.device)
+
+
+def random_case(draw, dtype):
+    """Drawn evenly: hypothesis's own choices stay close to the first of each option."""
+    options = {name: draw.choice(values) for name, values in CHOICES.items()} | draw.choice(CONTEXTS)
+    stock = stock_encoder(dtype, **options).train(draw.random() < 0.75)
+    frozen = draw.choice([None, None, stock.pre_encode, stock.layers[0], stock.layers[1].conv])
+    if frozen is not None:
+        frozen.requires_grad_(False).eval()
+    lengths = [draw.choice([0, 1, draw.randint(2, 20), draw.randint(20, 150)]) for _ in range(draw.randint(1, 5))]
+    return stock, *features_for(stock, lengths, padding=draw.choice([0, 3, 30]) + 9 * (max(lengths) < 9))
+
+
+def ran_packed(encoder, features, lengths):
+    """Stock's code leaves no zeros in the padding."""
+    with torch.no_grad():
+        encoded, _ = copy.deepcopy(encoder)(audio_signal=torch.nn.functional.pad(features, (0, 32)), length=lengths)
+    return not encoded[..., -1].any()
 
 
 def valid_part(encoded, lengths):
@@ -57,12 +105,13 @@ def loss_of(encoded, lengths):
     return (valid_part(encoded, lengths) * weights).sum()
 
 
-def step(encoder, features, lengths, seed=0):
+def step(encoder, features, lengths, seed=0, autocast=None):
     """Everything that one forward and backward pass produces or changes."""
     random.seed(seed)
     torch.manual_seed(seed)
     encoder.zero_grad()
-    encoded, encoded_lengths = encoder(audio_signal=features, length=lengths)
+    with torch.autocast(features.device.type, autocast, enabled=autocast is not None):
+        encoded, encoded_lengths = encoder(audio_signal=features, length=lengths)
     loss_of(encoded, encoded_lengths).backward()
     return {"output": valid_part(encoded, encoded_lengths).detach(), "lengths": encoded_lengths, **state_of(encoder)}
 
@@ -80,3 +129,15 @@ def relative_error(actual, expected):
     """Over all the tensors of two results of `step`."""
     actual, expected = (torch.cat([value.double().flatten() for value in each.values()]) for each in (actual, expected))
     return float((actual - expected).norm() / expected.norm())
+
+
+def errors_against_stocks(actual, stocks, exact):
+    """For each tensor, our distance from `exact` over stock's. A distance below one rounding counts as one rounding."""
+    ratios = {}
+    for name, value in exact.items():
+        assert (actual[name] is None) == (value is None), name
+        if value is not None and value.is_floating_point():
+            rounding = torch.finfo(torch.float32).eps * float(value.norm()) + 1e-30
+            ours, theirs = (float((each[name].to(value) - value).norm()) for each in (actual, stocks))
+            ratios[name] = max(ours, rounding) / max(theirs, rounding)
+    return ratios

@@ -1,8 +1,12 @@
+import copy
+
 import pytest
 import torch
 
-from nemo_ext.ops.packed import cpu
-from tests.asr.encoder.pairs import assert_same, features_for, loss_of, packed_copy, step, stock_encoder
+from nemo_ext.asr.encoder.blocks import Seeds
+from nemo_ext.ops.packed.operands import Dropout
+from nemo_ext.ops.packed.reference import dropout_mask
+from tests.asr.encoder.pairs import assert_same, features_for, packed_copy, step, stock_encoder
 
 EVERY_DROPOUT = {"dropout": 0.2, "dropout_att": 0.2, "dropout_emb": 0.2, "dropout_pre_encoder": 0.2}
 BACKENDS = ("numba", "torch")
@@ -30,23 +34,37 @@ def test_each_dropout_gives_outputs_stocks_mean_and_spread(site):
         assert float((actual.std(0) / expected.std(0)).mean()) == pytest.approx(1, abs=error)
 
 
-@pytest.mark.parametrize(
-    ("backend", "dtype", "tolerance"), [("numba", torch.float32, 5e-3), ("torch", torch.float64, 1e-6)]
-)
-def test_backward_uses_the_masks_that_forward_drew(backend, dtype, tolerance):
-    ours = packed_copy(stock_encoder(dtype, **EVERY_DROPOUT), backend)
-    features, lengths = features_for(ours, [90, 37, 4])
-    step(ours, features, lengths)
-    weights, size = list(ours.layers.parameters()), tolerance**0.5 / 10
-    slope = torch.cat([weight.grad.flatten() for weight in weights]).norm()
-    losses = []
-    with torch.no_grad():
-        for move in (size, -2 * size):
-            for weight in weights:
-                weight += move * weight.grad / slope
-            torch.manual_seed(0)
-            losses.append(loss_of(*ours(audio_signal=features, length=lengths)))
-    assert float(losses[0] - losses[1]) / (2 * size) == pytest.approx(float(slope), rel=tolerance)
+class GivenMasks(torch.nn.Module):
+    """Stands in for stock's dropout modules, and applies our masks in turn to the padded tensors."""
+
+    def __init__(self, dropouts, lengths):
+        super().__init__()
+        self.dropouts, self.starts = iter(dropouts), lengths.cumsum(0) - lengths
+
+    def forward(self, x):
+        dropout, times = next(self.dropouts), torch.arange(x.shape[-2], device=x.device)
+        lines = self.starts[:, None] + times
+        if x.dim() == 4:  # attention's [batch, heads, queries, keys]
+            lines = lines[:, None] * x.shape[1] + torch.arange(x.shape[1], device=x.device)[:, None]
+        return x * dropout_mask(dropout, lines, x.shape[-1]) * dropout.scale
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_stock_given_our_masks_has_our_outputs_and_gradients(monkeypatch, target, recompute):
+    stock = stock_encoder(torch.float32, dropout=0.2, dropout_att=0.3).to(target.device)
+    stock.layers[1].feed_forward1.dropout.p = 0.5
+    features, lengths = features_for(stock, [150, 37, 0, 4])
+    drawn, draw = [], Seeds.dropout
+    monkeypatch.setattr(Seeds, "dropout", lambda *args: drawn.append(draw(*args)) or drawn[-1])
+    actual = step(packed_copy(stock, target.backend, recompute), features, lengths)
+
+    given, masks = copy.deepcopy(stock).double(), GivenMasks(drawn, actual["lengths"])
+    for layer in given.layers:
+        for owner in (layer, layer.feed_forward1, layer.self_attn, layer.feed_forward2):
+            owner.dropout = masks
+    expected = step(given, features.double(), lengths)
+    assert len(drawn) == 14 and next(masks.dropouts, None) is None
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-4, check_dtype=False)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -67,11 +85,12 @@ def test_a_rate_of_one_drops_everything_as_in_stock(backend):
 
 def test_masks_from_a_seed_show_no_pattern_along_a_frame_between_frames_or_between_calls():
     torch.manual_seed(0)
-    ones = torch.ones(512, 2048)
-    first, second = (cpu.drop(ones, cpu.draw(ones, 0.1), 0.1, 1).flatten() - 0.9 for _ in range(2))
+    seeds = torch.tensor([12345, 12346])  # as alike as two can be
+    masks = (dropout_mask(Dropout.at_rate(0.1, seeds, site), torch.arange(512), 2048) for site in range(2))
+    first, second = (mask.flatten().float() - 0.9 for mask in masks)
     error = 4.5 / len(first) ** 0.5
     assert abs(first.mean()) < 0.3 * error
-    for other in (second, *(first.roll(lag) for lag in (1, 2, 8, 16, 512, 2048, 65536))):
+    for other in (second, *(first.roll(lag) for lag in (1, 2, 8, 16, 512, 2048, 6144, 65536))):
         assert abs((first * other).mean() / 0.09) < error
 
 

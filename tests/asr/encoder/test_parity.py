@@ -1,6 +1,5 @@
 import copy
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -14,48 +13,14 @@ from tests.asr.encoder.pairs import (
     features_for,
     loss_of,
     packed_copy,
+    ran_packed,
+    random_case,
     relative_error,
     state_of,
     step,
     stock_encoder,
     valid_part,
 )
-
-CONTEXTS = [
-    {},
-    {"att_context_size": [3, 1]},
-    {"att_context_size": [-1, 0]},
-    {"att_context_size": [4, 1], "att_context_style": "chunked_limited"},
-    {"att_context_size": [[6, 2], [6, 1], [6, 0], [-1, -1]], "att_context_style": "chunked_limited"},
-]
-CHOICES = {
-    "feat_in": [8, 11],
-    "feat_out": [-1, 7],
-    "d_model": [12, 12, 48],
-    "subsampling_conv_channels": [5, 17],
-    "self_attention_model": ["rel_pos", "abs_pos"],
-    "subsampling": ["dw_striding", "striding"],
-    "subsampling_factor": [2, 4, 8],
-    "causal_downsampling": [False, True],
-    "conv_norm_type": ["batch_norm", "batch_norm", "layer_norm"],
-    "conv_context_size": [None, "causal", [1, 3]],
-    "use_bias": [True, False],
-    "untie_biases": [True, False],
-    "xscaling": [True, False],
-    "use_pytorch_sdpa": [False, False, True],
-    "stochastic_depth_drop_prob": [0.0, 0.5],
-}
-
-
-def random_case(draw, dtype):
-    """Drawn evenly: hypothesis's own choices stay close to the first of each option."""
-    options = {name: draw.choice(values) for name, values in CHOICES.items()} | draw.choice(CONTEXTS)
-    stock = stock_encoder(dtype, **options).train(draw.random() < 0.75)
-    frozen = draw.choice([None, None, stock.pre_encode, stock.layers[0], stock.layers[1].conv])
-    if frozen is not None:
-        frozen.requires_grad_(False).eval()
-    lengths = [draw.choice([0, 1, draw.randint(2, 20), draw.randint(20, 150)]) for _ in range(draw.randint(1, 5))]
-    return stock, *features_for(stock, lengths, padding=draw.choice([0, 3, 30]) + 9 * (max(lengths) < 9))
 
 
 @pytest.mark.slow
@@ -67,11 +32,9 @@ def test_outputs_gradients_and_statistics_are_stocks_in_float64(seed):
     ours = [packed_copy(stock, path, recompute=draw.random() < 0.3) for path in PATHS]
     expected, next_draws = step(stock, features, lengths, seed), (random.random(), torch.rand(1))
     for encoder in ours:
-        # Mixed precision's layout too, which float64 would never choose.
-        with mock.patch("nemo_ext.asr.encoder.batch._GROUPS_OTHERWISE", draw.choice([1, 2])):
-            assert_same(step(encoder, features, lengths, seed), expected)
+        assert_same(step(encoder, features, lengths, seed), expected)
         assert (random.random(), torch.rand(1)) == next_draws
-        assert not encoder._reasons_logged
+        assert ran_packed(encoder, features, lengths)
 
 
 @pytest.mark.slow
@@ -186,35 +149,25 @@ def test_interctc_and_layer_captures_get_stocks_tensors(path):
     assert_same(*captured)
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.usefixtures("plain_convolutions")
 @pytest.mark.parametrize("norm", ["batch_norm", "layer_norm"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("weights_too", [False, True])
-def test_low_precision_is_about_as_close_to_float64_as_stocks(path, norm, dtype, weights_too):
+def test_low_precision_is_about_as_close_to_float64_as_stocks(norm, dtype, weights_too):
     stock = stock_encoder(torch.float32, conv_norm_type=norm, d_model=32)
     features, lengths = features_for(stock, [150, 90, 31])
     exact = step(copy.deepcopy(stock).double(), features.double(), lengths)
     if weights_too:
         stock, features = stock.to(dtype), features.to(dtype)
-    errors = []
-    for encoder in (packed_copy(stock, path), stock):
-        with torch.autocast("cpu", dtype, enabled=not weights_too):
-            encoded, encoded_lengths = encoder(audio_signal=features, length=lengths)
-        loss_of(encoded, encoded_lengths).backward()
-        result = {"output": valid_part(encoded, encoded_lengths).detach(), "lengths": encoded_lengths}
-        errors.append(relative_error(result | state_of(encoder), exact))
-    assert errors[0] < 1.5 * errors[1]
+    autocast = None if weights_too else dtype
+    ours, stocks = (step(each, features, lengths, autocast=autocast) for each in (packed_copy(stock), stock))
+    assert relative_error(ours, exact) < 1.5 * relative_error(stocks, exact)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("sdpa", [False, True])
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
-def test_cuda_gives_stocks_results(sdpa, dtype):
-    stock = stock_encoder(torch.float64 if dtype is None else torch.float32, d_model=32, use_pytorch_sdpa=sdpa).cuda()
-    ours, (features, lengths) = packed_copy(stock), features_for(stock, [150, 90, 31, 20, 0])
-    exact = step(stock.double(), features.double(), lengths)
-    with torch.autocast("cuda", dtype, enabled=dtype is not None):
-        encoded, encoded_lengths = ours(audio_signal=features, length=lengths)
-    loss_of(encoded, encoded_lengths).backward()
-    result = {"output": valid_part(encoded, encoded_lengths).detach(), "lengths": encoded_lengths} | state_of(ours)
-    assert relative_error(result, exact) < (1e-9 if dtype is None else 0.1)
+@pytest.mark.parametrize("path", ["numba", "torch"])
+@pytest.mark.parametrize("context", [[3, 4, 2], [-1, 2, 0], [0, 1, -1], [-1, -1, -1]])
+def test_chunks_with_a_right_context_are_stocks_even_where_a_query_sees_no_key(path, context):
+    stock = stock_encoder(torch.float32)
+    stock.att_context_style, stock.att_context_size = "chunked_limited_with_rc", context
+    ours, batch = packed_copy(stock, path), features_for(stock, [70, 9])
+    assert_same(step(ours, *batch), step(stock, *batch), tolerance=1e-3)

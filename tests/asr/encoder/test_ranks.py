@@ -1,58 +1,104 @@
-"""Torch's SyncBatchNorm refuses CPU tensors, so the oracle is stock's batch norm over every rank's frames."""
+"""`SyncBatchNorm` on two real ranks, where one runs stock's encoder and the other ours.
+
+Torch's `SyncBatchNorm` has no CPU kernels. Stock's ranks get plain ones here, and run torch's own function on them,
+so the collectives that ours must meet are the real ones.
+"""
 
 import copy
 import os
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
-from torch.distributed.nn.functional import all_reduce
+from torch.nn.modules._functions import SyncBatchNorm
 
-from tests.asr.encoder.pairs import PATHS, assert_same, features_for, packed_copy, step, stock_encoder
+from tests.asr.encoder.pairs import features_for, loss_of, packed_copy, step, stock_encoder
+from tests.support.interpreter import speed_up_interpreter
 from tests.support.ranks import launched_once
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("encoder_ranks")]
 
 # Each rank's lengths. The ranks pad to different widths, and the longest outgrows the position table.
 CASES = {"ragged": ([70, 31, 9], [20, 18]), "short": ([1, 0], [61, 40]), "empty": ([44, 30], [0])}
-SETUPS = [(case, path, recompute) for case in CASES for path in PATHS for recompute in (False, True)]
+SETUPS = [(case, ranks, "torch", "") for case in CASES for ranks in ((0,), (1,), (0, 1))]
+SETUPS += [("ragged", (0,), "torch", "recompute")]
+SETUPS += [("ragged", (1,), "numba", ""), ("ragged", (0,), "torch", "frozen")]
+if not torch.cuda.is_available():
+    SETUPS.append(("ragged", (1,), "triton", "recompute"))
 
 
-class GatheredBatchNorm(nn.BatchNorm1d):
-    """Plain batch norm on the padded frames of both ranks, laid end to end."""
+def by_channel(values):
+    return values[:, None]
 
+
+def batch_norm_stats(x, eps):
+    return x.mean((0, 2)), (x.var((0, 2), correction=0) + eps).rsqrt()
+
+
+def batch_norm_gather_stats_with_counts(x, means, inverse_deviations, running_mean, running_var, momentum, eps, counts):
+    shares, count = counts / counts.sum(), counts.sum()
+    mean = shares @ means
+    variance = shares @ (inverse_deviations**-2 - eps + (means - mean) ** 2)
+    running_mean.lerp_(mean, momentum)
+    running_var.lerp_(variance * count / (count - 1), momentum)
+    return mean, (variance + eps).rsqrt()
+
+
+def batch_norm_elemt(x, weight, bias, mean, inverse_deviation, eps):
+    return (x - by_channel(mean)) * by_channel(inverse_deviation * weight) + by_channel(bias)
+
+
+def batch_norm_backward_reduce(grad, x, mean, inverse_deviation, *_):
+    plain, weighted = grad.sum((0, 2)), (grad * (x - by_channel(mean))).sum((0, 2))
+    return plain, weighted, weighted * inverse_deviation, plain.clone()
+
+
+def batch_norm_backward_elemt(grad, x, mean, inverse_deviation, weight, plain, weighted, counts):
+    through_statistics = by_channel(plain) + (x - by_channel(mean)) * by_channel(weighted * inverse_deviation**2)
+    return (grad - through_statistics / counts.sum()) * by_channel(inverse_deviation * weight)
+
+
+class SyncBatchNormOnCpu(nn.SyncBatchNorm):
     def forward(self, x):
-        frames, rank = x.transpose(1, 2).flatten(0, 1), dist.get_rank()
-        counts = [None, None]
-        dist.all_gather_object(counts, len(frames))
-        before = sum(counts[:rank])
-        everyones = all_reduce(F.pad(frames, (0, 0, before, sum(counts[rank + 1 :]))))
-        return super().forward(everyones)[before : before + len(frames)].unflatten(0, (len(x), -1)).transpose(1, 2)
+        self.num_batches_tracked.add_(1)
+        tensors = (x, self.weight, self.bias, self.running_mean, self.running_var)
+        return SyncBatchNorm.apply(*tensors, self.eps, self.momentum, dist.group.WORLD, dist.get_world_size())
 
 
-def summed_step(encoder, batch):
-    """With the gradients of both ranks added up, as DDP does before it divides."""
-    result = step(encoder, *batch)
-    for weight in encoder.parameters():
-        dist.all_reduce(weight.grad, op=dist.ReduceOp.SUM)
-    return result | {"table": torch.tensor(encoder.pos_enc.pe.shape)}
+def train(encoder, batch):
+    """This rank's own first step, and then its losses as the ranks train together."""
+    first, losses = copy.deepcopy(step(encoder, *batch)), []
+    for _ in range(2):
+        for weight in encoder.parameters():
+            if weight.requires_grad:
+                dist.all_reduce(weight.grad)
+                weight.data -= 1e-3 * weight.grad
+        result = step(encoder, *batch)
+        losses.append(loss_of(result["output"], result["lengths"]))
+    return first, losses, encoder.pos_enc.pe.shape
 
 
 def run_every_setup(world_size):
-    dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=world_size)
+    dist.init_process_group("gloo", rank=(rank := int(os.environ["LOCAL_RANK"])), world_size=world_size)
+    os.environ["TRITON_INTERPRET"] = "1"
+    speed_up_interpreter()
+    for name, function in list(globals().items()):
+        if name.startswith("batch_norm_"):
+            setattr(torch, name, function)
     results = {}
-    for case, path, recompute in SETUPS:
-        stock = stock_encoder()
-        batch = features_for(stock, CASES[case][dist.get_rank()], seed=dist.get_rank())
-        ours = packed_copy(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock)), path, recompute)
+    for setup in SETUPS:
+        case, our_ranks, backend, option = setup
+        stock = stock_encoder(torch.float64 if backend == "torch" else torch.float32)
+        stock = nn.SyncBatchNorm.convert_sync_batchnorm(stock)
+        if option == "frozen":  # all before the first batch norm, so that its backward pass reduces nothing
+            first = stock.layers[0]
+            stock.pre_encode.requires_grad_(False), first.requires_grad_(False), first.conv.batch_norm.requires_grad_()
+        ours = packed_copy(stock, backend, option == "recompute")
         for layer in stock.layers:
-            layer.conv.batch_norm.__class__ = GatheredBatchNorm
-        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
-            step(copy.deepcopy(ours), *batch)
-        results[case, path, recompute] = summed_step(ours, batch), summed_step(stock, batch), reduce.call_count
+            layer.conv.batch_norm.__class__ = SyncBatchNormOnCpu
+        batch = features_for(stock, CASES[case][rank], seed=rank)
+        results[setup] = train(ours if rank in our_ranks else copy.deepcopy(stock), batch), train(stock, batch)
     return results
 
 
@@ -60,11 +106,7 @@ launch = launched_once(run_every_setup)
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
-def test_sync_batch_norm_takes_stocks_statistics_and_gradients_over_all_ranks(setup):
+def test_each_rank_has_the_gradients_statistics_and_losses_that_it_has_when_both_run_stock(setup):
     for results in launch(2):
-        actual, expected, _ = results[setup]
-        assert_same(actual, expected)
-
-
-def test_every_rank_reduces_once_a_pass_and_twice_a_layer_whatever_its_rows():
-    assert {results[setup][2] for results in launch(2) for setup in SETUPS} == {1 + 2 * 2}
+        relative, absolute = (0, 1e-8) if setup[2] == "torch" else (1e-4, 1e-4)
+        torch.testing.assert_close(*results[setup], rtol=relative, atol=absolute)

@@ -1,4 +1,4 @@
-"""What these kernels need beyond `cpu_tools`: ragged ends, the sigmoid and dropout's draws."""
+"""What these kernels need beyond `cpu_tools`: ragged ends and the sigmoid."""
 
 from typing import Any
 
@@ -12,9 +12,7 @@ from nemo_ext.ops.cpu_tools.simd import (
     at_least,
     floats,
     inlined,
-    lane_numbers,
     load,
-    signed_to_floats,
     splat,
     store,
     where_below,
@@ -79,12 +77,3 @@ def store_before(pointer: Any, offset: int, end: int, value: Any) -> None:
 def sigmoid(x: Any) -> Any:
     floor = splat(-_SATURATED)
     return where_below(x, floor, splat(0.0), 1.0 / (1.0 + exp(at_least(0.0 - at_least(x, floor), floor))))
-
-
-@inlined
-def uniform(key: int, cell: int) -> Any:
-    """Draws in [0, 1) that depend only on the 64-bit `key` and on `cell + lane`."""
-    bits = lane_numbers() + (cell + key)
-    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
-    bits = (bits ^ (bits >> 15) ^ ((key >> 32) + (cell >> 32))) * 0x735A2D97
-    return signed_to_floats((bits ^ (bits >> 15)) >> 8) * 2.0**-24

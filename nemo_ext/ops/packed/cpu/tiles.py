@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_ext.ops.cpu_tools.simd import LANES, at, inlined, load, splat, step, store
-from nemo_ext.ops.packed.cpu_vectors import load_before, store_before
+from nemo_ext.ops.packed.cpu.vectors import load_before, store_before
 
 TILE_ROWS, TILE_COLUMNS = 4, 2 * LANES
 

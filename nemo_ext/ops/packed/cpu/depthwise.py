@@ -1,18 +1,20 @@
-"""The depthwise convolution of a Conformer layer in numba, on frames as they lie: `[frames, channels]`."""
+"""The depthwise convolution of a Conformer layer in numba.
 
-from typing import Any
+The rows are laid apart with zeros between them, so that one convolution serves all. The only padded frames that it
+computes are each row's tail, which still sees the row's end.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nemo_ext.ops.cpu_tools.simd import LANES, at, fetch_and_increment, inlined, kernel, step
 from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
-from nemo_ext.ops.packed.cpu_vectors import load_before, store_before
-from nemo_ext.ops.packed.kernels import Affine
-from nemo_ext.ops.packed.layout import Spacing, scattered
+from nemo_ext.ops.packed.cpu.vectors import load_before, store_before
+from nemo_ext.ops.packed.layout import Layout, runs, starts_of
+from nemo_ext.ops.packed.operands import Affine
 
 _FRAMES_PER_TASK = 64
 
@@ -69,25 +71,38 @@ def _convolve(spaced: Tensor, windows: Tensor, weight: Tensor, bias: Tensor | No
     return result
 
 
-class _GatedDepthwise(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, spacing: Spacing) -> Tensor:
-        ctx.spacing = spacing
-        ctx.save_for_backward(x, weight)
-        return _convolve(scattered(F.glu(x), spacing.places, spacing.size), spacing.windows, weight, bias)
+class _Spacing(NamedTuple):
+    """`places` are the frames' among `size`. `windows` are where the kernel starts for each frame, then each tail."""
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (size, places, windows, _) = ctx.saved_tensors, ctx.spacing
-        channels, _, taps = weight.shape
-        # The windows that saw a frame start up to `taps - 1` before it, and met the taps in reverse.
-        of_gated = _convolve(scattered(gradient, windows + (taps - 1), size + taps), places, weight.flip(2), None)
-        by_task = x.new_zeros(-(-len(windows) // _FRAMES_PER_TASK), taps, channels)
-        _run(True, scattered(F.glu(x), places, size), windows, by_task, gradient)
-        of_bias = gradient.sum(0) if ctx.needs_input_grad[2] else None
-        return torch.ops.aten.glu_backward(of_gated, x, 1), by_task.sum(0).T.reshape(weight.shape), of_bias, None
+    size: int
+    places: Tensor
+    windows: Tensor
+
+    @classmethod
+    def of(cls, layout: Layout, taps: int, left: int, with_tails: bool) -> "_Spacing":
+        lengths, tails = layout.lengths, layout.tails(left if with_tails else 0)
+        starts = left + starts_of(lengths + taps + left)
+        places = runs(starts, lengths)
+        windows = np.concatenate([places, runs(starts + lengths, tails)]) - left
+        return cls(int(starts[-1] + lengths[-1]) + taps + left, torch.from_numpy(places), torch.from_numpy(windows))
 
 
-def gated_depthwise(x: Tensor, convolution: Affine, spacing: Spacing) -> Tensor:
-    return _GatedDepthwise.apply(x, *convolution, spacing)
+def _scattered(x: Tensor, places: Tensor, size: int) -> Tensor:
+    return x.new_zeros(size, x.shape[1]).index_copy_(0, places, x)
+
+
+def depthwise(x: Tensor, conv: Affine, left: int, layout: Layout, with_padding: bool) -> Tensor:
+    size, places, windows = _Spacing.of(layout, conv.weight.shape[2], left, with_padding)
+    return _convolve(_scattered(x, places, size), windows, *conv)
+
+
+def depthwise_backward(
+    grad: Tensor, x: Tensor, conv: Affine, left: int, layout: Layout, with_padding: bool
+) -> tuple[Tensor, Tensor]:
+    channels, _, taps = conv.weight.shape
+    size, places, windows = _Spacing.of(layout, taps, left, with_padding)
+    # The windows that saw a frame start up to `taps - 1` before it, and met the taps in reverse.
+    grad_x = _convolve(_scattered(grad, windows + (taps - 1), size + taps), places, conv.weight.flip(2), None)
+    by_task = x.new_zeros(-(-len(windows) // _FRAMES_PER_TASK), taps, channels)
+    _run(True, _scattered(x, places, size), windows, by_task, grad)
+    return grad_x, by_task.sum(0).T

@@ -6,17 +6,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nemo_ext.ops.cpu_tools.simd import aligned, at, fetch_and_increment, kernel, step
 from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
-from nemo_ext.ops.operator import needs_gradient
-from nemo_ext.ops.packed.cpu_attention_steps import BLOCK, Head, Scratch, attend_backward, attend_forward
-from nemo_ext.ops.packed.cpu_cellwise import draw
-from nemo_ext.ops.packed.cpu_tiles import TILE_COLUMNS, padded
-from nemo_ext.ops.packed.groups import Rows
-from nemo_ext.ops.packed.kernels import Relative, kept_scale
-from nemo_ext.ops.packed.layout import starts_of
+from nemo_ext.ops.packed.cpu.attention_steps import BLOCK, Head, Scratch, attend_backward, attend_forward
+from nemo_ext.ops.packed.cpu.cellwise import dropout_keys
+from nemo_ext.ops.packed.cpu.tiles import TILE_COLUMNS, padded
+from nemo_ext.ops.packed.layout import Layout, starts_of
+from nemo_ext.ops.packed.operands import AttentionSums, Dropout, Relative
+from nemo_ext.ops.packed.reference import sum_frames
 
 _MARGIN = 2 * BLOCK + 2 * TILE_COLUMNS  # What a window and its rounding can add to a row, or to the offsets.
 _SCORES_PER_THREAD = 20_000
@@ -37,19 +35,20 @@ def _take_heads(
     positions: np.ndarray,
     transposed: np.ndarray,
     biases: np.ndarray,
-    mask: np.ndarray,
     weights: np.ndarray,
     context: np.ndarray,
-    of_qkv: np.ndarray,
-    of_positions: np.ndarray,
-    of_biases: np.ndarray,
+    grad_qkv: np.ndarray,
+    grad_positions: np.ndarray,
+    grad_biases: np.ndarray,
     scratches: np.ndarray,
     rows: np.ndarray,
-    dropout: tuple[int, float, float],
+    window: tuple[int, int, int],
+    keys: np.ndarray,
+    dropout: tuple[float, float],
     counters: np.ndarray,
 ) -> None:
     """`rows` holds each row's first frame, length and first weight. In backward, `context` is its gradient."""
-    (heads, size, offsets), width, shares, wide = transposed.shape, context.shape[1], len(of_biases), biases.shape[2]
+    (heads, size, offsets), width, shares, wide = transposed.shape, context.shape[1], len(grad_biases), biases.shape[2]
     pitch, is_relative, centre = scratches.shape[2], offsets > 0, offsets // 2
     free = aligned(at(scratches, fetch_and_increment(at(counters, 1)) * scratches.shape[1] * pitch))
     scores, blocks, tile = at(free, 4 * wide * pitch), at(free, (4 * wide + 3 * BLOCK) * pitch), BLOCK * wide
@@ -76,18 +75,17 @@ def _take_heads(
                 is_relative,
                 at(positions, (index * offsets + centre) * wide),
                 (at(transposed, index * size * offsets + centre), offsets),
-                (at(mask, 0), len(mask)),
+                window,
                 at(weights, first_cell),
                 len(weights) > 0,
-                first_cell,
+                (at(keys, start * heads + index), heads),
                 dropout[0],
                 dropout[1],
-                dropout[2],
             )
             own_context = at(context, start * width + index * size)
             if is_backward:
-                sums = at(of_positions, (task * offsets + centre) * wide), at(of_biases, task * 2 * wide)
-                attend_backward(head, scratch, own_context, at(of_qkv, first_query), sums[0], sums[1])
+                sums = at(grad_positions, (task * offsets + centre) * wide), at(grad_biases, task * 2 * wide)
+                attend_backward(head, scratch, own_context, at(grad_qkv, first_query), sums[0], sums[1])
             else:
                 attend_forward(head, scratch, own_context)
 
@@ -104,27 +102,34 @@ def _rounded(columns: Any) -> Any:
     return columns + -columns % TILE_COLUMNS
 
 
-def _weight_counts(rows: Rows) -> np.ndarray:
-    return rows.heads * rows.lengths * _rounded(rows.lengths)
+def _weight_counts(layout: Layout, heads: int) -> np.ndarray:
+    return heads * layout.lengths * _rounded(layout.lengths)
+
+
+def _margins(layout: Layout) -> tuple[int, int]:
+    """The zeros before and after the positions that put offset 0 in their middle. Hidden keys read them too."""
+    reach = layout.longest + _MARGIN
+    return reach - layout.centre, reach + 1 - (layout.offsets - layout.centre)
 
 
 def _run(
     qkv: Tensor,
     relative: Relative | None,
-    rows: Rows,
+    layout: Layout,
+    heads: int,
+    dropout: Dropout,
     weights: Tensor,
     context: Tensor,
-    dropout: tuple[int, float, float],
     *,
     is_backward: bool,
 ) -> _Gradients:
-    heads, size, counts = rows.heads, context.shape[1] // rows.heads, _weight_counts(rows)
+    size, counts = context.shape[1] // heads, _weight_counts(layout, heads)
     wide, threads = _rounded(size), thread_count(int(counts.sum()), per_thread=_SCORES_PER_THREAD)
     positions, biases = qkv.new_zeros(heads, 0, wide), qkv.new_zeros(heads, 3, wide)
     if relative is not None:
         by_head = relative.positions.unflatten(1, (heads, size)).transpose(0, 1)
-        positions = F.pad(by_head, (0, wide - size, _MARGIN, _MARGIN))
-        biases[:, :2, :size] = relative.biases.transpose(0, 1)
+        positions = F.pad(by_head, (0, wide - size, *_margins(layout)))
+        biases[:, 0, :size], biases[:, 1, :size] = relative.position_bias, relative.content_bias
     # Each pass reads the positions one way only.
     transposed = qkv.new_empty(heads, size, positions.shape[1]) if is_backward else positions[..., :size].mT
     shares = -(-threads // heads)
@@ -134,42 +139,45 @@ def _run(
         qkv.new_zeros(shares, heads, 2, wide),
     )
     # An odd number of cache lines, so that a column's cells do not evict each other.
-    pitch = (_rounded(int(rows.lengths.max())) + _MARGIN) | TILE_COLUMNS
+    pitch = (_rounded(layout.longest) + _MARGIN) | TILE_COLUMNS
     scratches = qkv.new_zeros(threads, 4 * wide + 3 * BLOCK + 5 * BLOCK * wide // pitch + 2, pitch)
-    mask = qkv.new_empty(0, 0) if rows.context_mask is None else rows.context_mask
-    tensors = (qkv, positions, transposed, biases, mask, weights, context, *gradients, scratches)
-    table = np.stack([starts_of(rows.lengths), rows.lengths, starts_of(counts)], 1)
+    tensors = (qkv, positions, transposed, biases, weights, context, *gradients, scratches)
     arrays = [tensor.detach().contiguous().numpy() for tensor in tensors]
-    run_on_threads(_attention, (is_backward, *arrays, table, dropout, np.zeros(2, np.int64)), threads)
+    rows = np.stack([starts_of(layout.lengths), layout.lengths, starts_of(counts)], 1)
+    masks = dropout_keys(dropout, len(qkv) * heads), (float(dropout.threshold), dropout.scale)
+    run_on_threads(
+        _attention, (is_backward, *arrays, rows, tuple(layout.window), *masks, np.zeros(2, np.int64)), threads
+    )
     return gradients
 
 
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, qkv: Tensor, positions: Tensor | None, biases: Tensor, rows: Rows, rate: float, keeps_weights: bool
-    ) -> Tensor:
-        weights = qkv.new_empty(int(_weight_counts(rows).sum()) if keeps_weights else 0)
-        context = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
-        ctx.rows, ctx.dropout = rows, (int(draw(qkv, rate)) if rate else 0, float(rate), kept_scale(rate))
-        relative = None if positions is None else Relative(positions, biases)
-        _run(qkv, relative, rows, weights, context, ctx.dropout, is_backward=False)
-        ctx.save_for_backward(qkv, positions, biases, weights)
-        return context
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, positions, biases, weights = ctx.saved_tensors
-        relative = None if positions is None else Relative(positions, biases)
-        gradients = _run(qkv, relative, ctx.rows, weights, gradient, ctx.dropout, is_backward=True)
-        if relative is None:
-            return gradients.qkv, None, None, None, None, None
-        size = biases.shape[2]
-        of_positions = gradients.positions[:, :, _MARGIN:-_MARGIN, :size].transpose(1, 2).sum(0).flatten(1)
-        return gradients.qkv, of_positions, gradients.biases[..., :size].sum(0).transpose(0, 1), None, None, None
+def attention(
+    qkv: Tensor, relative: Relative | None, layout: Layout, heads: int, dropout: Dropout, for_backward: bool
+) -> tuple[Tensor, Tensor | None]:
+    """It keeps the softmax: on a CPU, arithmetic costs more than memory."""
+    weights = qkv.new_empty(int(_weight_counts(layout, heads).sum()) if for_backward else 0)
+    context = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
+    _run(qkv, relative, layout, heads, dropout, weights, context, is_backward=False)
+    return context, weights
 
 
-def attend(qkv: Tensor, relative: Relative | None, rows: Rows, dropout: float) -> Tensor:
-    positions, biases = relative or (None, None)
-    return _Attend.apply(qkv, positions, biases, rows, dropout, needs_gradient(qkv, positions, biases))
+def attention_backward(
+    grad: Tensor,
+    qkv: Tensor,
+    kept: Tensor | None,
+    relative: Relative | None,
+    layout: Layout,
+    heads: int,
+    dropout: Dropout,
+    sums: AttentionSums,
+) -> tuple[Tensor, Tensor | None]:
+    assert kept is not None
+    gradients = _run(qkv, relative, layout, heads, dropout, kept, grad, is_backward=True)
+    sum_frames(gradients.qkv, sums.qkv_bias)
+    if relative is None:
+        return gradients.qkv, None
+    size = grad.shape[1] // heads
+    sum_frames(gradients.biases[:, :, 0, :size].flatten(1), sums.position_bias)
+    sum_frames(gradients.biases[:, :, 1, :size].flatten(1), sums.content_bias)
+    by_head = gradients.positions.narrow(2, _margins(layout)[0], layout.offsets)[..., :size]
+    return gradients.qkv, by_head.transpose(1, 2).sum(0).flatten(1)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nemo_ext.ops.cpu_tools.simd import (
     LANES,
@@ -25,11 +24,10 @@ from nemo_ext.ops.cpu_tools.simd import (
     where_below,
 )
 from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
-from nemo_ext.ops.operator import needs_gradient
-from nemo_ext.ops.packed import reference
-from nemo_ext.ops.packed.cpu_tiles import clear
-from nemo_ext.ops.packed.cpu_vectors import load_before, store_before
-from nemo_ext.ops.packed.kernels import Affine
+from nemo_ext.ops.packed.cpu.tiles import clear
+from nemo_ext.ops.packed.cpu.vectors import load_before, store_before
+from nemo_ext.ops.packed.layout import Gaps
+from nemo_ext.ops.packed.operands import Affine
 
 _TIMES_PER_TASK = 4
 _TILE_LINES = 2 * _TIMES_PER_TASK + 1
@@ -77,7 +75,7 @@ def _second_line(tile: Any, columns: int, weights: Any, out: Any, bands: int, ch
 @step
 def _second_line_backward(
     tile: Any,
-    of_tile: Any,
+    grad_tile: Any,
     columns: int,
     weights: Any,
     sums: Any,
@@ -94,19 +92,19 @@ def _second_line_backward(
             seen = _taps(at(tile, start * LANES), 0)
             left, middle, right = left + upstream * seen[0], middle + upstream * seen[1], right + upstream * seen[2]
             bias = bias + upstream
-            _accumulate(of_tile, start, upstream * taps[0])
-            _accumulate(of_tile, start + 1, upstream * taps[1])
-            _accumulate(of_tile, start + 2, upstream * taps[2])
+            _accumulate(grad_tile, start, upstream * taps[0])
+            _accumulate(grad_tile, start + 1, upstream * taps[1])
+            _accumulate(grad_tile, start + 2, upstream * taps[2])
         _add_line(sums, line, left, middle, right, bias)
 
 
 @step
-def _first_line_backward(x: Any, stride: int, line: Any, of_line: Any, sums: Any, bands: int) -> None:
+def _first_line_backward(x: Any, stride: int, line: Any, grad_line: Any, sums: Any, bands: int) -> None:
     zeros = splat(0.0)
     for above in range(3):
         left = middle = right = bias = zeros
         for band in range(bands):
-            upstream = where_below(zeros, load(line, band * LANES), load(of_line, band * LANES), zeros)
+            upstream = where_below(zeros, load(line, band * LANES), load(grad_line, band * LANES), zeros)
             seen = at(x, above * stride + 2 * band)
             left, middle, right = left + upstream * seen[0], middle + upstream * seen[1], right + upstream * seen[2]
             bias = bias + upstream
@@ -137,7 +135,7 @@ def _take_times(
     (times, bands, channels), stride, columns = result.shape, x.shape[1], tiles.shape[3]
     first_bands, tile_size, pair_size = columns - padding - 1, _TILE_LINES * columns, 2 * (_BIAS + 1) * LANES
     tile = at(tiles, fetch_and_increment(at(counters, 1)) * 2 * tile_size * LANES)
-    of_tile = at(tile, tile_size * LANES)
+    grad_tile = at(tile, tile_size * LANES)
     while True:
         task = fetch_and_increment(at(counters, 0))
         start = task * _TIMES_PER_TASK
@@ -158,18 +156,18 @@ def _take_times(
                     out = at(result, (start + time) * bands * channels)
                     _second_line(at(tile, 2 * time * columns * LANES), columns, second, out, bands, channels, channel)
                 continue
-            of_first = at(sums, (task * len(weights) + vector) * pair_size)
-            of_second = at(of_first, pair_size // 2)
-            clear(of_tile, tile_size * LANES)
+            grad_first = at(sums, (task * len(weights) + vector) * pair_size)
+            grad_second = at(grad_first, pair_size // 2)
+            clear(grad_tile, tile_size * LANES)
             for time in range(count):
                 top, gradient = 2 * time * columns * LANES, at(result, (start + time) * bands * channels)
                 _second_line_backward(
-                    at(tile, top), at(of_tile, top), columns, second, of_second, gradient, bands, channels, channel
+                    at(tile, top), at(grad_tile, top), columns, second, grad_second, gradient, bands, channels, channel
                 )
             for line in range(2 * count + 1):
                 if is_live[2 * start + line]:
                     seen, cell = at(x, 2 * (2 * start + line - padding) * stride), (line * columns + padding) * LANES
-                    _first_line_backward(seen, stride, at(tile, cell), at(of_tile, cell), of_first, first_bands)
+                    _first_line_backward(seen, stride, at(tile, cell), at(grad_tile, cell), grad_first, first_bands)
 
 
 _team = as_team(_take_times)
@@ -180,41 +178,31 @@ def _stem(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
     _team(openmp, threads, args)
 
 
-def _run(x: Tensor, weights: Tensor, gaps: Tensor, padding: int, result: Tensor, sums: Tensor) -> None:
+def _run(x: Tensor, weights: Tensor, gaps: Gaps, padding: int, result: Tensor, sums: Tensor) -> None:
     is_live = np.zeros(len(x) // 2 + padding + 1, bool)
-    is_live[padding:-1] = True
-    is_live[gaps.numpy() + padding] = False
+    is_live[padding:-1] = gaps.is_gap.numpy() == 0
     threads = thread_count(len(result), per_thread=2 * _TIMES_PER_TASK)
     tiles = x.new_zeros(threads, 2, _TILE_LINES, (x.shape[1] + padding) // 2 + padding + 1, LANES)
     padded, *arrays = (each.detach().numpy() for each in (F.pad(x, (padding, 1) * 2), weights, result, sums, tiles))
     run_on_threads(_stem, (padded, is_live, padding, *arrays, np.zeros(2, np.int64)), threads)
 
 
-class _Stem(torch.autograd.Function):
-    """`weights` is `[vectors of channels, 20, LANES]`: each convolution's nine taps, then its bias."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, gaps: Tensor, padding: int, channels: int) -> Tensor:
-        ctx.padding = padding
-        ctx.save_for_backward(x, weights, gaps)
-        result = x.new_empty(len(x) // 4, ((x.shape[1] + padding) // 2 + padding) // 2, channels)
-        _run(x, weights, gaps, padding, result, weights.new_empty(0, *weights.shape))
-        return result
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, gaps = ctx.saved_tensors
-        sums = weights.new_zeros(-(-len(gradient) // _TIMES_PER_TASK), *weights.shape)
-        _run(x, weights, gaps, ctx.padding, gradient.contiguous(), sums)
-        return None, sums.sum(0), None, None, None
+def _by_vector(first: Affine, second: Affine) -> Tensor:
+    """`[vectors of channels, 20, LANES]`: each convolution's nine taps, then its bias."""
+    columns = torch.cat([each.reshape(len(first.weight), -1) for each in (*first, *second) if each is not None], 1)
+    return F.pad(columns, (0, 0, 0, -len(columns) % LANES)).unflatten(0, (-1, LANES)).mT.contiguous()
 
 
-def stem(x: Tensor, first: Affine, second: Affine, gaps: Tensor, padding: int) -> Tensor:
-    is_depthwise = second.weight.shape[1] == 1
-    if not is_depthwise or needs_gradient(x) or first.bias is None or second.bias is None:
-        return reference.stem(x, first, second, gaps, padding)
-    columns = [first.weight.flatten(1), first.bias[:, None], second.weight.flatten(1), second.bias[:, None]]
-    channels = len(first.weight)
-    weights = F.pad(torch.cat(columns, 1), (0, 0, 0, -channels % LANES)).unflatten(0, (-1, LANES)).mT.contiguous()
-    return _Stem.apply(x, weights, gaps, padding, channels)
+def stem(x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int) -> Tensor:
+    weights = _by_vector(first, second)
+    result = x.new_empty(len(x) // 4, ((x.shape[1] + padding) // 2 + padding) // 2, len(first.weight))
+    _run(x, weights, gaps, padding, result, weights.new_empty(0, *weights.shape))
+    return result
+
+
+def stem_backward(grad: Tensor, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int) -> list[Affine]:
+    weights = _by_vector(first, second)
+    sums = weights.new_zeros(-(-len(grad) // _TIMES_PER_TASK), *weights.shape)
+    _run(x, weights, gaps, padding, grad.contiguous(), sums)
+    by_channel = sums.sum(0).mT.flatten(0, 1)[: len(first.weight)]
+    return [Affine(each[:, :_BIAS].contiguous(), each[:, _BIAS].contiguous()) for each in by_channel.chunk(2, 1)]

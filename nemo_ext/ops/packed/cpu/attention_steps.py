@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nemo_ext.ops.cpu_tools.dropout import dropout_factors
 from nemo_ext.ops.cpu_tools.simd import LANES, at, at_least, inlined, load, splat, step, store, total, where_below
 from nemo_ext.ops.cpu_tools.vector_math import exp
-from nemo_ext.ops.packed.cpu_tiles import clear, multiply, padded, read, read_transposed, write
-from nemo_ext.ops.packed.cpu_vectors import load_before, uniform
+from nemo_ext.ops.packed.cpu.tiles import clear, multiply, padded, read, read_transposed, write
 
 BLOCK = 16
 _NEGLIGIBLE = -60.0  # Smaller weights would make subnormal products, which are slow.
@@ -23,9 +23,9 @@ class Head(NamedTuple):
         size: the head's width. A frame's key is `width` after its query, and its value as far again.
         biases: for positions, for content, and zeros; each `padded(size)` long.
         positions: `[offsets, padded(size)]`, pointing at offset 0; `transposed` is the same as `[size, offsets]`.
-        mask: added to the scores, unless its pitch is 0.
+        window: a `Window`'s fields.
         weights: the softmax, `[frames, padded(frames)]`, if `keeps_weights`.
-        first_cell: the index of `weights` among the batch's, which dropout's draws follow from.
+        keys: dropout's, for each query, and their pitch.
     """
 
     frames: int
@@ -36,12 +36,11 @@ class Head(NamedTuple):
     is_relative: bool
     positions: Any
     transposed: tuple[Any, int]
-    mask: tuple[Any, int]
+    window: tuple[int, int, int]
     weights: Any
     keeps_weights: bool
-    first_cell: int
-    key: int
-    rate: float
+    keys: tuple[Any, int]
+    threshold: float
     kept_scale: float
 
 
@@ -55,10 +54,10 @@ class Scratch(NamedTuple):
 
 
 @inlined
-def _kept(head: Head, cell: int) -> Any:
-    if not head.rate:
-        return splat(1.0)
-    return where_below(uniform(head.key, head.first_cell + cell), splat(head.rate), splat(0.0), splat(head.kept_scale))
+def _kept(head: Head, query: int, key: int) -> Any:
+    if not head.threshold:
+        return splat(head.kept_scale)
+    return dropout_factors(head.keys[0][query * head.keys[1]], key, head.threshold, head.kept_scale)
 
 
 @inlined
@@ -74,13 +73,15 @@ def _softmax(head: Head, query: int, line: Any, by_key: Any) -> None:
     frames, columns, scale = head.frames, padded(head.frames), head.size**-0.5
     for key in range(0, columns, LANES):
         score = (load(line, key) + load(by_key, key) if head.is_relative else load(line, key)) * scale
-        if head.mask[1]:
-            score = score + load_before(at(head.mask[0], query * head.mask[1]), key, frames)
         store(line, key, score)
-    for key in range(frames, columns):
+    left, right, chunk = head.window
+    chunk_start = query // chunk * chunk
+    for key in range(min(chunk_start - left, columns)):
         line[key] = -np.inf
-    highest = load(line, 0)
-    for key in range(LANES, columns, LANES):
+    for key in range(min(chunk_start + chunk + right, frames), columns):
+        line[key] = -np.inf
+    highest = splat(-1e30)  # finite, for a query that sees no key
+    for key in range(0, columns, LANES):
         highest = at_least(highest, load(line, key))
     store(line, columns, highest)
     peak, sums, floor = line[columns], splat(0.0), splat(_NEGLIGIBLE)
@@ -91,12 +92,12 @@ def _softmax(head: Head, query: int, line: Any, by_key: Any) -> None:
         weight = where_below(score, floor, splat(0.0), exp(at_least(score, floor)))
         store(line, key, weight)
         sums = sums + weight
-    inverse = 1 / total(sums)
+    inverse = 1 / max(total(sums), 1e-30)
     for key in range(0, columns, LANES):
         weight = load(line, key) * inverse
         if head.keeps_weights:
             store(head.weights, query * columns + key, weight)
-        store(line, key, weight * _kept(head, query * columns + key))
+        store(line, key, weight * _kept(head, query, key))
 
 
 @step
@@ -125,7 +126,7 @@ def _softmax_backward(head: Head, query: int, line: Any, dropped: Any, by_key: A
     columns, sums = padded(head.frames), splat(0.0)
     weights = at(head.weights, query * columns)
     for key in range(0, columns, LANES):
-        weight = load(weights, key) * _kept(head, query * columns + key)
+        weight = load(weights, key) * _kept(head, query, key)
         product = weight * load(line, key)
         store(dropped, key, weight)
         store(line, key, product)
@@ -146,36 +147,36 @@ def _add_lines(sums: Any, block: Any, count: int, wide: int) -> None:
 
 @step
 def attend_backward(
-    head: Head, scratch: Scratch, of_context: Any, of_qkv: Any, of_positions: Any, of_biases: Any
+    head: Head, scratch: Scratch, grad_context: Any, grad_qkv: Any, grad_positions: Any, grad_biases: Any
 ) -> None:
-    """Write the row's `of_qkv`, and add to `of_positions` and `of_biases`."""
+    """Write the row's `grad_qkv`, and add to `grad_positions` and `grad_biases`."""
     frames, size, width, pitch, wide = head.frames, head.size, head.width, scratch.pitch, padded(head.size)
-    keys, values, of_keys, of_values = scratch.rows
-    for_positions, for_content, upstream, of_queries, of_position_queries = scratch.blocks
-    (of_scores, by_offset, dropped), zeros = scratch.scores, at(head.biases, 2 * wide)
+    keys, values, grad_keys, grad_values = scratch.rows
+    for_positions, for_content, upstream, grad_queries, grad_position_queries = scratch.blocks
+    (grad_scores, by_offset, dropped), zeros = scratch.scores, at(head.biases, 2 * wide)
     read(keys, (at(head.qkv, width), 3 * width), frames, size, zeros)
     read_transposed((values, pitch), (at(head.qkv, 2 * width), 3 * width), frames, size)
     for start in range(0, frames, BLOCK):
         count, adds = min(BLOCK, frames - start), start > 0
         _read_queries(head, start, count, for_positions, for_content)
-        read(upstream, (at(of_context, start * width), width), count, size, zeros)
-        multiply((of_scores, pitch), (upstream, wide, 1), (values, pitch), (count, size, frames), False)
+        read(upstream, (at(grad_context, start * width), width), count, size, zeros)
+        multiply((grad_scores, pitch), (upstream, wide, 1), (values, pitch), (count, size, frames), False)
         for row in range(count):
             line = row * pitch
             clear(at(by_offset, line), padded(frames + 2 * BLOCK))
             by_key = at(by_offset, line + count - 1 - row)
-            _softmax_backward(head, start + row, at(of_scores, line), at(dropped, line), by_key)
-        multiply((of_values, wide), (dropped, 1, pitch), (upstream, wide), (frames, count, size), adds)
-        multiply((of_keys, wide), (of_scores, 1, pitch), (for_content, wide), (frames, count, size), adds)
-        multiply((of_queries, wide), (of_scores, pitch, 1), (keys, wide), (count, frames, size), False)
+            _softmax_backward(head, start + row, at(grad_scores, line), at(dropped, line), by_key)
+        multiply((grad_values, wide), (dropped, 1, pitch), (upstream, wide), (frames, count, size), adds)
+        multiply((grad_keys, wide), (grad_scores, 1, pitch), (for_content, wide), (frames, count, size), adds)
+        multiply((grad_queries, wide), (grad_scores, pitch, 1), (keys, wide), (count, frames, size), False)
         if head.is_relative:
             first, offsets = (1 - start - count) * wide, frames + count - 1
-            window, of_window = (at(head.positions, first), wide), (at(of_positions, first), wide)
-            multiply(of_window, (by_offset, 1, pitch), (for_positions, wide), (offsets, count, size), True)
-            multiply((of_position_queries, wide), (by_offset, pitch, 1), window, (count, offsets, size), False)
-            _add_lines(of_biases, of_position_queries, count, wide)
-            _add_lines(at(of_biases, wide), of_queries, count, wide)
-            _add_lines(of_queries, of_position_queries, 1, count * wide)
-        write((at(of_qkv, start * 3 * width), 3 * width), of_queries, count, size)
-    write((at(of_qkv, width), 3 * width), of_keys, frames, size)
-    write((at(of_qkv, 2 * width), 3 * width), of_values, frames, size)
+            window, grad_window = (at(head.positions, first), wide), (at(grad_positions, first), wide)
+            multiply(grad_window, (by_offset, 1, pitch), (for_positions, wide), (offsets, count, size), True)
+            multiply((grad_position_queries, wide), (by_offset, pitch, 1), window, (count, offsets, size), False)
+            _add_lines(grad_biases, grad_position_queries, count, wide)
+            _add_lines(at(grad_biases, wide), grad_queries, count, wide)
+            _add_lines(grad_queries, grad_position_queries, 1, count * wide)
+        write((at(grad_qkv, start * 3 * width), 3 * width), grad_queries, count, size)
+    write((at(grad_qkv, width), 3 * width), grad_keys, frames, size)
+    write((at(grad_qkv, 2 * width), 3 * width), grad_values, frames, size)

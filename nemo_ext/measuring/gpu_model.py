@@ -1,0 +1,109 @@
+"""A model of what an H100 and its host would spend on a step, for machines without one.
+
+A step takes about the larger of the two times. The model knows nothing of caches or occupancy, and sees no arithmetic
+inside a Triton kernel.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from triton.runtime.jit import KernelInterface
+
+from nemo_ext.measuring.tally import Launch, Tally, bytes_of
+from nemo_ext.ops.op import Op
+
+# What an H100 sustains at these sizes, a second.
+BYTES, HALF_FLOPS, FLOAT_FLOPS = 2.6e12, 500e12, 45e12
+# Seconds: the least that a kernel takes on the device, and what Triton's launcher takes on the host.
+KERNEL_FLOOR, TRITON_LAUNCHER = 2.5e-6, 12e-6
+
+
+def device_seconds(launches: Iterable[Launch]) -> float:
+    """Each launch is bound by its bytes or by its FLOPs."""
+    return sum(
+        KERNEL_FLOOR + max(each.bytes_moved / BYTES, each.flops / (HALF_FLOPS if each.is_half else FLOAT_FLOPS))
+        for each in launches
+    )
+
+
+@contextmanager
+def traced() -> Iterator[Tally]:
+    """New tensors in the block hold no values, so it computes nothing, and any wait for the device is an error."""
+
+    def note(kernel: Any, arguments: Any) -> None:
+        tally.launches.append(Launch(kernel.fn.__name__, bytes_of(arguments)))
+
+    with FakeTensorMode(allow_non_fake_inputs=True), Tally() as tally, _triton_launches_go_to(note):
+        yield tally
+
+
+def host_seconds(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The least CPU time of each step. Its tensors must be so small that only Python and the dispatcher are left."""
+    launches: list[None] = []
+    least = dict.fromkeys(steps, float("inf"))
+    with _triton_launches_go_to(lambda *_: launches.append(None)), _convolutions_that_only_allocate():
+        for _ in range(rounds):
+            for name, step in steps.items():
+                launches.clear()
+                started = time.process_time()
+                step()
+                least[name] = min(least[name], time.process_time() - started + TRITON_LAUNCHER * len(launches))
+    return least
+
+
+@contextmanager
+def cuda_autocast() -> Iterator[None]:
+    """Bfloat16 autocast on CPU tensors, with CUDA's float32 norms and softmax, and its dropout of one launch."""
+    layer_norm, softmax = F.layer_norm, torch.softmax
+
+    def widened(x: Tensor) -> Tensor:
+        return x.float() if torch.is_autocast_enabled("cpu") else x
+
+    def float_softmax(x: Tensor, dim: int) -> Tensor:
+        return softmax(x, dim, dtype=torch.float32 if torch.is_autocast_enabled("cpu") else None)
+
+    def fused_dropout(x: Tensor, rate: float, training: bool, inplace: bool = False) -> Tensor:
+        return torch.native_dropout(x, rate, True)[0] if training and rate else x
+
+    with (
+        torch.autocast("cpu", torch.bfloat16),
+        mock.patch.object(F, "layer_norm", lambda x, *args, **kwargs: layer_norm(widened(x), *args, **kwargs)),
+        mock.patch.object(torch, "softmax", float_softmax),
+        mock.patch.object(F, "dropout", fused_dropout),
+    ):
+        yield
+
+
+@contextmanager
+def _triton_launches_go_to(note: Callable[[Any, Any], object]) -> Iterator[None]:
+    """Every op takes its Triton kernels unchecked, and none of them runs."""
+    with (
+        mock.patch.object(Op, "kernels", lambda op, *_: op._load("triton")),
+        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **_: note(kernel, args)),
+    ):
+        yield
+
+
+@contextmanager
+def _convolutions_that_only_allocate() -> Iterator[None]:
+    """A CPU runs a small depthwise convolution one channel at a time, which would count against stock's host."""
+
+    def forward(x: Tensor, weight: Tensor, bias: Any, strides: list[int], paddings: list[int], *_: Any) -> Tensor:
+        axes = zip(x.shape[2:], weight.shape[2:], strides, paddings, strict=True)
+        sizes = [(size + 2 * padding - taps) // stride + 1 for size, taps, stride, padding in axes]
+        return x.new_zeros(len(x), len(weight), *sizes)
+
+    def backward(grad: Tensor, x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
+        return torch.zeros_like(x), torch.zeros_like(weight), weight.new_zeros(len(weight))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("convolution", forward, "CPU")
+        library.impl("convolution_backward", backward, "CPU")
+        yield
