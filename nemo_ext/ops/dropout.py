@@ -6,7 +6,6 @@ Each line of a tensor has a 32-bit key. A cell's random bits are `scramble(key +
 from typing import TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 STRIDE, FIRST_FACTOR, SECOND_FACTOR = 0x61C88647, 0x21F0AAAD, 0x735A2D97
@@ -31,7 +30,7 @@ def line_keys(seed: Tensor | int, lines: Integers) -> Integers:
     return scramble(scramble(lines + seed) ^ (seed >> 32))
 
 
-def survivors(keys: Tensor, columns: int, threshold: int) -> Tensor:
-    """`[*keys.shape, columns]`, true where the cell's `BITS` random bits reach `threshold`."""
-    bits = scramble(keys[..., None] + torch.arange(columns, device=keys.device) * STRIDE)
+def survivors(keys: Tensor, columns: Tensor, threshold: int) -> Tensor:
+    """`[*keys.shape, len(columns)]`, true where the cell's `BITS` random bits reach `threshold`."""
+    bits = scramble(keys[..., None] + columns * STRIDE)
     return bits >> (32 - BITS) >= threshold

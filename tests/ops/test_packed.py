@@ -15,6 +15,7 @@ from nemo_ext.ops.packed.layer import Attention, Branch, FeedForward, Layer
 from nemo_ext.ops.packed.layout import Layout, Strides, Window
 from nemo_ext.ops.packed.operands import Dropout, Precision, RunningStatistics
 from nemo_ext.ops.packed.probe import Variant
+from nemo_ext.ops.packed.products import Product
 from nemo_ext.ops.packed.reference import Kernels
 from nemo_ext.ops.packed.subsampling import Subsampling
 from tests.support.interpreter import checked_accesses
@@ -23,6 +24,7 @@ from tests.support.processes import ROOT, python
 triton = pytest.importorskip("triton")
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the real GPU instead")
 
+SIZES = ("sum_parts", "attention_bytes", "conv_frames")  # the methods that are no kernels
 SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 MIXED = Precision(torch.float32, torch.float16, torch.bfloat16)  # what CUDA's 16-mixed gives
 
@@ -39,7 +41,7 @@ def test_every_kernel_agrees_with_its_definition(target, variant):
     probe.check(OP.kernels(target.backend, device, Variant()), device, variant)
 
 
-@pytest.mark.parametrize("name", [name for name in vars(Kernels) if name[0] != "_" and name != "sum_parts"])
+@pytest.mark.parametrize("name", [name for name in vars(Kernels) if name[0] != "_" and name not in SIZES])
 def test_the_probe_notices_any_one_kernel_that_is_a_tenth_off(name):
     def skewed(self, *args):
         result = getattr(Kernels, name)(self, *args)
@@ -78,21 +80,25 @@ def step_launches(lengths, width=64, channels=16, mels=16):
     shape, heads, kernels = (len(lengths), max(lengths)), 8, TritonKernels()
     layout = Layout.plan(np.array(lengths), shape, Strides(3), Window(), torch.device("cpu"))
     strided, dropout = (channels, 1, 3, 3), Dropout.at_rate(0.1, torch.tensor([7]), 0)
-    stages = affines(strided0=strided, strided1=strided, strided2=strided, out=(width, channels * mels // 8))
+    stages = affines(strided0=strided, strided1=strided, strided2=strided)
     weights = affines(depthwise=(width, 1, 9), depthwise__norm=(width,), out__norm=(width,))
     weights |= {"positions": meta(width, width), "u": meta(heads, width // heads), "v": meta(heads, width // heads)}
     running = RunningStatistics(meta(width), meta(width), meta(dtype=torch.int64), 0.1)
     middles = {
         1: FeedForward("feed_forward1", dropout),
-        3: Attention("attention", layout, heads, meta(layout.offsets, width), dropout),
+        3: Attention("attention", layout, heads, dropout, meta(layout.offsets, width), Product("positions")),
         2: BatchNormConvolution("conv", layout, 4, 1e-5, running),
     }
     for factor, middle in middles.items():
         parts = {"norm": (width,), "up": (factor * width, width), "down": (width, width)}
         weights |= affines(**{f"{middle.name}__{part}": own for part, own in parts.items()})
-    layer = Layer([Branch(middle, 1e-5, dropout) for middle in middles.values()], 1e-5)
+    branches = [
+        Branch(Product(f"{middle.name}.up.weight"), middle, Product(f"{middle.name}.down.weight"), 1e-5, dropout)
+        for middle in middles.values()
+    ]
+    layer = Layer(branches, 1e-5)
     (piece,) = layout.pieces
-    subsampling = Subsampling(piece._replace(places=piece.places.to("meta")), 1, torch.float32)
+    subsampling = Subsampling(piece._replace(places=piece.places.to("meta")), 1)
     with recorded_launches() as launches:
         for block, x, own in ((subsampling, meta(len(piece.sources), mels), stages), (layer, None, weights)):
             x, saved = meta(layout.frames, width) if x is None else x, []

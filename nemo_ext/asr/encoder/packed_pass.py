@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +13,11 @@ from nemo.collections.asr.parts.submodules.subsampling import ConvSubsampling
 from nemo.utils import avoid_float16_autocast_context
 from torch import Tensor, nn
 
-from nemo_ext.asr.encoder.blocks import Seeds, layer_block, layer_weights, subsampling_weights
+from nemo_ext.asr.encoder.blocks import Seeds, describe_layer, subsampling_weights
+from nemo_ext.asr.encoder.memory import blocks_to_recompute
+from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
 from nemo_ext.ops.packed import OP, choose_kernels
-from nemo_ext.ops.packed.function import run, without_autocast
+from nemo_ext.ops.packed.function import run
 from nemo_ext.ops.packed.layout import UNLIMITED, Layout, Strides, Window
 from nemo_ext.ops.packed.operands import Precision
 from nemo_ext.ops.packed.probe import Variant
@@ -23,36 +26,55 @@ from nemo_ext.ops.packed.subsampling import Subsampling
 
 # Cells of subsampling's first activation in one piece. Beyond the second, cuDNN overflows its indices.
 _PIECE_ON_CPU, _PIECE_ON_GPU = 2**23, 2**30
+_LOCAL = "rel_pos_local_attn"
 
 
 def encode(
-    encoder: ConformerEncoder, features: Tensor, length: Tensor | None, *, backend: str, recompute: bool
+    encoder: ConformerEncoder,
+    features: Tensor,
+    length: Tensor | None,
+    *,
+    backend: str,
+    recompute: Recompute,
+    activation_budget: str | int | None = None,
+    bypass_pre_encode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """What stock's `forward` returns for an encoder that the packed path serves, with zeros for padding."""
+    """What stock's `forward` returns for an encoder that the packed path serves, with zeros for padding.
+
+    Modules that take one frame at a time, such as linear adapters and the projections at either end, are called on the
+    packed frames as they are.
+    """
     device, variant = features.device, _variant(encoder)
     kernels, precision = choose_kernels(backend, device, variant), variant.precision
-    lengths = _read_lengths(encoder, features, length)
-    strides = _strides(encoder.pre_encode, features, lengths, device.type == "cpu" and backend in ("auto", "numba"))
-    layout = Layout.plan(lengths, (len(features), features.shape[2]), strides, _draw_window(encoder), device)
-    encoded_length, seeds = layout.reported_lengths.clone(), Seeds(len(encoder.layers), device)
-    captured_layers = _captured_layers(encoder)
-    with without_autocast(device):
-        x = _subsample(encoder.pre_encode, features, layout, kernels, precision, recompute)
-        x, positions = _encode_positions(encoder, x, layout, precision)
-        for index, (layer, drop_probability) in enumerate(zip(encoder.layers, encoder.layer_drop_probs, strict=False)):
-            weights = layer_weights(layer, precision, positions is not None)
-            before, x = x, run(layer_block(layer, layout, positions, seeds), kernels, x, weights, recompute=recompute)
-            if _is_access_enabled(layer) and layer.access_cfg.get("save_encoder_tensors"):
-                layer.register_accessible_tensor(name="encoder", tensor=layout.pad(x))
-            if encoder.training and drop_probability > 0:
-                # A dropped layer has still run, as stock's has: its statistics move, and its weights get zeros.
-                is_dropped = bool(torch.rand(1) < drop_probability)
-                x = torch.lerp(before, x, 0.0 if is_dropped else 1 / (1 - drop_probability))
-            if index in captured_layers:
-                output = _output(encoder, x, layout, precision)
-                encoder.register_accessible_tensor(f"interctc/layer_output_{index}", output)
-                encoder.register_accessible_tensor(f"interctc/layer_length_{index}", encoded_length)
-        return _output(encoder, x, layout, precision), encoded_length
+    time = features.shape[1 if bypass_pre_encode else 2]
+    lengths = _read_lengths(encoder, features, length, time)
+    is_for_cpu = device.type == "cpu" and backend in ("auto", "numba")
+    strides = Strides(0) if bypass_pre_encode else _strides(encoder.pre_encode, features, lengths, is_for_cpu)
+    layout = Layout.plan(lengths, (len(features), time), strides, _draw_window(encoder), device)
+    budget = ActivationBudget.from_options(recompute, activation_budget)
+    recomputed = blocks_to_recompute(encoder, budget, layout, kernels, variant)
+    encoded_length, seeds, captured_layers = layout.reported_lengths.clone(), Seeds(device), _captured_layers(encoder)
+
+    if bypass_pre_encode:
+        x = features.flatten(0, 1).index_select(0, layout.places)
+    else:
+        x = _subsample(encoder.pre_encode, features, layout, kernels, precision, recomputed > 0)
+    x, positions = _encode_positions(encoder, x.to(precision.stream), layout, precision)
+    for index, (layer, drop_probability) in enumerate(zip(encoder.layers, encoder.layer_drop_probs, strict=False)):
+        block, weights = describe_layer(layer, layout, positions, precision, seeds)
+        before, x = x, run(block, kernels, x, weights, recompute=index + 1 < recomputed)
+        if "adapter_layer" in layer._modules and layer.is_adapter_available():
+            x = layer.forward_enabled_adapters({"x": x, "loc": "post"})["x"].to(precision.stream)
+        if _is_access_enabled(layer) and layer.access_cfg.get("save_encoder_tensors"):
+            layer.register_accessible_tensor(name="encoder", tensor=layout.pad(x))
+        if encoder.training and drop_probability > 0:
+            # A dropped layer has still run, as stock's has: its statistics move, and its weights get zeros.
+            is_dropped = bool(torch.rand(1) < drop_probability)
+            x = before + (x - before) * (0.0 if is_dropped else 1 / (1 - drop_probability))
+        if index in captured_layers:
+            encoder.register_accessible_tensor(f"interctc/layer_output_{index}", _output(encoder, x, layout))
+            encoder.register_accessible_tensor(f"interctc/layer_length_{index}", encoded_length)
+    return _output(encoder, x, layout), encoded_length
 
 
 def unavailable_reason(encoder: ConformerEncoder, backend: str) -> str | None:
@@ -78,7 +100,7 @@ def _variant(encoder: ConformerEncoder) -> Variant:
         channels=encoder.pre_encode.conv[0].out_channels,
         padding=2 if encoder.pre_encode.is_causal else 1,
         has_bias=linear.bias is not None,
-        is_relative=encoder.self_attention_model == "rel_pos",
+        is_relative=encoder.self_attention_model != "abs_pos",
         needs_backward=torch.is_grad_enabled(),
     )
 
@@ -94,11 +116,10 @@ def _precision(weight: Tensor) -> Precision:
     return Precision(weight.dtype, products, attention)
 
 
-def _read_lengths(encoder: ConformerEncoder, features: Tensor, length: Tensor | None) -> np.ndarray:
+def _read_lengths(encoder: ConformerEncoder, features: Tensor, length: Tensor | None, time: int) -> np.ndarray:
     """The pass's one wait for the device. It also keeps the ranks' position tables of one size, as DDP needs."""
-    rows, _, time = features.shape
     if length is None:
-        length = torch.full((rows,), time)
+        length = torch.full((len(features),), features.shape[2])
     if encoder.sync_max_audio_length and dist.is_initialized():
         # Stock's own collective, so a rank that runs stock's code meets it too.
         longest = torch.full((1,), time, dtype=torch.float32, device=features.device)
@@ -124,6 +145,8 @@ def _draw_window(encoder: ConformerEncoder) -> Window:
     context = encoder.att_context_size
     if encoder.training and len(encoder.att_context_size_all) > 1:
         context = random.choices(encoder.att_context_size_all, weights=encoder.att_context_probs)[0]
+    if encoder.self_attention_model == _LOCAL:
+        return Window(encoder.pos_enc.left_context, encoder.pos_enc.right_context)
     return _window(encoder.att_context_style, context)
 
 
@@ -150,17 +173,18 @@ def _subsample(
     parts = []
     for piece in layout.pieces:
         x = frames.index_select(0, piece.sources).to(precision.products).index_fill_(0, piece.gaps[0].times, 0)
-        block = Subsampling(piece, layout.strides.padding, precision.stream)
-        parts.append(run(block, kernels, x, weights, recompute=recompute))
+        x = run(Subsampling(piece, layout.strides.padding), kernels, x, weights, recompute=recompute)
+        parts.append(module.out(x.relu_().flatten(1)))
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _encode_positions(
     encoder: ConformerEncoder, x: Tensor, layout: Layout, precision: Precision
 ) -> tuple[Tensor, Tensor | None]:
-    """The layers' input, and under `rel_pos` the encodings of the layout's offsets."""
-    module, is_relative = encoder.pos_enc, encoder.self_attention_model == "rel_pos"
-    table, centre = module.pe[0], module.pe.shape[1] // 2
+    """The layers' input, and unless they are absolute, the encodings of the layout's offsets."""
+    module, is_relative = encoder.pos_enc, encoder.self_attention_model != "abs_pos"
+    table = _local_positions(module) if encoder.self_attention_model == _LOCAL else module.pe[0]
+    centre = len(table) // 2
     positions = table[centre - layout.centre : centre + layout.ahead + 1] if is_relative else table[: layout.longest]
     if module.dropout_emb is not None:
         positions = module.dropout_emb(positions)
@@ -169,6 +193,17 @@ def _encode_positions(
     if is_relative:
         return module.dropout(x), F.pad(positions.to(precision.attention), (0, 0, 0, layout.offsets - len(positions)))
     return module.dropout(x + positions.index_select(0, layout.places % layout.padded_length).to(x.dtype)), None
+
+
+def _local_positions(module: Any) -> Tensor:
+    """The encoding that stock's local attention gives each offset, with offset 0 in the middle.
+
+    Stock lines its encodings up with the two ends of the wider context. If the contexts differ, that shifts those of
+    the narrower side, and leaves some offsets with none. Trained models expect it.
+    """
+    left, right = module.left_context, module.right_context
+    behind, ahead = module.pe[0, :left], module.pe[0, left : left + right + 1]
+    return torch.cat([behind, behind.new_zeros(abs(left - right), behind.shape[1]), ahead])
 
 
 def _is_access_enabled(module: ConformerEncoder | nn.Module) -> bool:
@@ -184,8 +219,5 @@ def _captured_layers(encoder: ConformerEncoder) -> list[int]:
     return encoder.interctc_capture_at_layers
 
 
-def _output(encoder: ConformerEncoder, x: Tensor, layout: Layout, precision: Precision) -> Tensor:
-    if (linear := encoder.out_proj) is not None:
-        dtype = precision.products
-        x = F.linear(x.to(dtype), linear.weight.to(dtype), None if linear.bias is None else linear.bias.to(dtype))
-    return layout.pad(x).mT
+def _output(encoder: ConformerEncoder, x: Tensor, layout: Layout) -> Tensor:
+    return layout.pad(x if encoder.out_proj is None else encoder.out_proj(x)).mT

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_ext.ops.packed.function import Saved, Tensors
-from nemo_ext.ops.packed.layer import Backward, norm_of, pop
+from nemo_ext.ops.packed.function import Saved, Tensors, pop
+from nemo_ext.ops.packed.layer import Backward, norm_of
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.operands import Affine, BatchNormGradient, Dropout, RunningStatistics
 from nemo_ext.ops.packed.reference import Kernels, split_moments

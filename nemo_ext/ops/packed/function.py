@@ -1,8 +1,8 @@
 """The one `autograd.Function`. It casts a block's weights, and saves or recomputes its activations."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
@@ -54,20 +54,36 @@ class _Call(NamedTuple):
 
 
 def run(block: Block, kernels: Kernels, x: Tensor, weights: Weights, *, recompute: bool) -> Tensor:
-    """`block` on `x`, with gradients. With `recompute`, only `x` is kept for them. Autocast must be off."""
+    """`block` on `x`, with gradients. With `recompute`, only `x` is kept for them."""
     call, parameters = _Call(block, kernels, recompute, list(weights.plain), []), list(weights.plain.values())
     for name, (own, dtype) in weights.cast.items():
         call.cast.append((name, slice(len(parameters), len(parameters) + len(own)), dtype))
         parameters += own
-    if torch.is_grad_enabled() and (x.requires_grad or any(each.requires_grad for each in parameters)):
-        return _BlockFunction.apply(call, x, *parameters)
-    with torch.no_grad():
-        return block.forward(kernels, x, _operands(call, parameters), None)
+    with without_autocast(x.device):
+        if torch.is_grad_enabled() and (x.requires_grad or any(each.requires_grad for each in parameters)):
+            return _BlockFunction.apply(call, x, *parameters)
+        with torch.no_grad():
+            return block.forward(kernels, x, _operands(call, parameters), None)
 
 
-def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+def pop(saved: Saved) -> Tensor:
+    tensor = saved.pop()
+    assert tensor is not None
+    return tensor
+
+
+@contextmanager
+def without_autocast(device: torch.device) -> Iterator[None]:
+    """Only the flag changes, which costs the host less than entering `torch.autocast`."""
+    kind = device.type
+    was_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    try:
+        if was_on:
+            torch.set_autocast_enabled(kind, False)
+        yield
+    finally:
+        if was_on:
+            torch.set_autocast_enabled(kind, True)
 
 
 class _BlockFunction(torch.autograd.Function):

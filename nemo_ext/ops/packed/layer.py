@@ -8,15 +8,17 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_ext.ops.packed.function import INPUT, Saved, Tensors
+from nemo_ext.ops.packed.function import INPUT, Saved, Tensors, pop
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.operands import Affine, AttentionSums, Dropout, Epilogue, Norm, Relative
+from nemo_ext.ops.packed.products import Product
 from nemo_ext.ops.packed.reference import Kernels
 from nemo_ext.ops.packed.sums import PartialSums
+
+# The names of the weights whose gradients are products. Every other gradient is a sum over the frames.
+_MATRICES = (".up.weight", ".down.weight", "positions", ".A", ".B")
 
 
 class Backward(NamedTuple):
@@ -31,9 +33,8 @@ class Backward(NamedTuple):
     def affine_sums(self, name: str) -> Affine:
         return Affine(self.sums[f"{name}.weight"], self.sums.get(f"{name}.bias"))
 
-    def add_matrix_gradient(self, name: str, grad_output: Tensor, x: Tensor | None) -> None:
-        if x is not None and name in self.needed:
-            self.gradients[name] = torch.mm(grad_output.t(), x)
+    def add_weight_gradients(self, product: Product, grad: Tensor, x: Tensor | None) -> None:
+        self.gradients.update(product.weight_gradients(self.kernels, grad, x, self.weights, self.needed))
 
 
 class Middle(Protocol):
@@ -45,21 +46,26 @@ class Middle(Protocol):
 
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor: ...
 
-    def backward(self, backward: Backward, grad: Tensor, saved: Saved) -> tuple[Tensor, Tensor]:
-        """The gradient of `x`, and the forward result again. It pops what `forward` saved."""
+    def backward(self, backward: Backward, grad: Tensor, saved: Saved) -> tuple[Tensor, Tensor | None]:
+        """The gradient of `x`, and the forward result again if a weight needs it. It pops what `forward` saved."""
 
 
 class Branch(NamedTuple):
     """Its weights are the `.weight` and `.bias` of `<name>.norm`, `<name>.up` and `<name>.down`, and the middle's."""
 
+    up: Product
     middle: Middle
+    down: Product
     eps: float
     dropout: Dropout
     factor: float = 1.0
 
+    def epilogue(self, weights: Tensors) -> Epilogue:
+        bias = weights.get(f"{self.middle.name}.down.bias")
+        return Epilogue(bias, self.dropout, self.factor, weights[self.down.weight].dtype)
 
-@dataclass(frozen=True)
-class FeedForward:
+
+class FeedForward(NamedTuple):
     name: str
     dropout: Dropout
 
@@ -69,37 +75,41 @@ class FeedForward:
         return kernels.swish(x, self.dropout)
 
     def backward(self, backward: Backward, grad: Tensor, saved: Saved) -> tuple[Tensor, Tensor]:
-        return backward.kernels.swish_backward(
-            grad, pop(saved), self.dropout, backward.sums.get(f"{self.name}.up.bias")
-        )
+        bias_sums = backward.sums.get(f"{self.name}.up.bias")
+        return backward.kernels.swish_backward(grad, pop(saved), self.dropout, bias_sums)
 
 
-@dataclass(frozen=True)
-class Attention:
-    """With `positions`, the encodings of the layout's offsets, it has the weights `positions`, `u` and `v` too."""
+class Attention(NamedTuple):
+    """With `positions`, the encodings of the layout's offsets, it has the weights `u` and `v` too.
+
+    Attributes:
+        keeps_context: false if the product after it is frozen, since only that one's gradient reads the context.
+    """
 
     name: str
     layout: Layout
     heads: int
-    positions: Tensor | None
     dropout: Dropout
+    positions: Tensor | None
+    projection: Product
+    keeps_context: bool = True
 
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor:
-        projected = None if self.positions is None else F.linear(self.positions, weights["positions"])
+        projected = None if self.positions is None else self.projection.forward(kernels, self.positions, weights)
         relative = _relative(projected, weights)
         context, kept = kernels.attention(x, relative, self.layout, self.heads, self.dropout, saved is not None)
         if saved is not None:
-            saved += [x, context, projected, kept]
+            saved += [x, context if self.keeps_context else None, projected, kept]
         return context
 
-    def backward(self, backward: Backward, grad: Tensor, saved: Saved) -> tuple[Tensor, Tensor]:
-        kept, relative, context, qkv = saved.pop(), _relative(saved.pop(), backward.weights), pop(saved), pop(saved)
+    def backward(self, backward: Backward, grad: Tensor, saved: Saved) -> tuple[Tensor, Tensor | None]:
+        kept, relative, context, qkv = saved.pop(), _relative(saved.pop(), backward.weights), saved.pop(), pop(saved)
         sums = AttentionSums(*map(backward.sums.get, (f"{self.name}.up.bias", "u", "v")))
         grad_qkv, grad_positions = backward.kernels.attention_backward(
             grad, qkv, kept, relative, self.layout, self.heads, self.dropout, sums
         )
         if grad_positions is not None:
-            backward.add_matrix_gradient("positions", grad_positions, self.positions)
+            backward.add_weight_gradients(self.projection, grad_positions, self.positions)
         return grad_qkv, context
 
 
@@ -115,17 +125,16 @@ class Layer:
     eps: float
 
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor:
-        product = epilogue = None
+        update = epilogue = None
         for branch in self.branches:
-            name = branch.middle.name
-            up, down = weights[f"{name}.up.weight"], weights[f"{name}.down.weight"]
-            x, normed = kernels.residual_norm(x, product, epilogue, norm_of(weights, name, branch.eps), up.dtype)
+            name, dtype = branch.middle.name, weights[branch.up.weight].dtype
+            x, hidden = kernels.residual_norm(x, update, epilogue, norm_of(weights, name, branch.eps), dtype)
             if saved is not None:
                 saved.append(x)
-            projected = F.linear(normed, up, weights.get(f"{name}.up.bias"))
-            product = F.linear(branch.middle.forward(kernels, projected, weights, saved), down)
-            epilogue = _epilogue(branch, weights)
-        x, normed = kernels.residual_norm(x, product, epilogue, norm_of(weights, "out", self.eps), x.dtype)
+            hidden = branch.up.forward(kernels, hidden, weights, weights.get(f"{name}.up.bias"))
+            hidden = branch.middle.forward(kernels, hidden, weights, saved)
+            update, epilogue = branch.down.forward(kernels, hidden, weights), branch.epilogue(weights)
+        x, normed = kernels.residual_norm(x, update, epilogue, norm_of(weights, "out", self.eps), x.dtype)
         if saved is not None:
             saved.append(x)
         return normed
@@ -136,58 +145,31 @@ class Layer:
         summed = {name: weight for name, weight in weights.items() if not name.endswith(_MATRICES)}
         backward = Backward(kernels, weights, PartialSums(summed, kernels.sum_parts(x.shape[0])), {}, needed)
         earlier = [None, *self.branches]
-        grad_x, grad_product, _ = _norm_backward(backward, "out", self.eps, grad, None, pop(saved), earlier.pop())
-        for branch in reversed(self.branches):
-            name = branch.middle.name
-            assert grad_product is not None
-            grad_hidden = torch.mm(grad_product, weights[f"{name}.down.weight"])
-            grad_projected, hidden = branch.middle.backward(backward, grad_hidden, saved)
-            backward.add_matrix_gradient(f"{name}.down.weight", grad_product, hidden)
-            grad_normed = torch.mm(grad_projected, weights[f"{name}.up.weight"])
-            grad_x, grad_product, normed = _norm_backward(
-                backward, name, branch.eps, grad_normed, grad_x, pop(saved), earlier.pop()
+
+        def back_through_norm(
+            name: str, eps: float, grad_normed: Tensor, grad_residual: Tensor | None, needs_normed: bool
+        ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+            """And through the epilogue of the branch before it."""
+            branch = earlier.pop()
+            epilogue = None if branch is None else branch.epilogue(weights)
+            bias_sums = None if branch is None else backward.sums.get(f"{branch.middle.name}.down.bias")
+            norm, norm_sums = norm_of(weights, name, eps), backward.affine_sums(f"{name}.norm")
+            return kernels.residual_norm_backward(
+                grad_normed, grad_residual, pop(saved), epilogue, norm, norm_sums, bias_sums, needs_normed
             )
-            backward.add_matrix_gradient(f"{name}.up.weight", grad_projected, normed)
+
+        grad_x, grad_update, _ = back_through_norm("out", self.eps, grad, None, False)
+        for up, middle, down, eps, _, _ in reversed(self.branches):
+            assert grad_update is not None
+            grad_hidden, hidden = middle.backward(backward, down.input_gradient(kernels, grad_update, weights), saved)
+            backward.add_weight_gradients(down, grad_update, hidden)
+            grad_normed = up.input_gradient(kernels, grad_hidden, weights)
+            grad_x, grad_update, normed = back_through_norm(
+                middle.name, eps, grad_normed, grad_x, up.needs_input(needed)
+            )
+            backward.add_weight_gradients(up, grad_hidden, normed)
         return backward.gradients | backward.sums.totals(x.dtype) | {INPUT: grad_x}
-
-
-_MATRICES = (".up.weight", ".down.weight", "positions")
-
-
-def _norm_backward(
-    backward: Backward,
-    name: str,
-    eps: float,
-    grad_normed: Tensor,
-    grad_residual: Tensor | None,
-    residual: Tensor,
-    earlier: Branch | None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Back through the norm of `name`, and through the epilogue of the branch before it."""
-    return backward.kernels.residual_norm_backward(
-        grad_normed,
-        grad_residual,
-        residual,
-        None if earlier is None else _epilogue(earlier, backward.weights),
-        norm_of(backward.weights, name, eps),
-        backward.affine_sums(f"{name}.norm"),
-        None if earlier is None else backward.sums.get(f"{earlier.middle.name}.down.bias"),
-        f"{name}.up.weight" in backward.needed,
-    )
-
-
-def _epilogue(branch: Branch, weights: Tensors) -> Epilogue:
-    name = branch.middle.name
-    return Epilogue(
-        weights.get(f"{name}.down.bias"), branch.dropout, branch.factor, weights[f"{name}.down.weight"].dtype
-    )
 
 
 def norm_of(weights: Tensors, name: str, eps: float) -> Norm:
     return Norm(weights[f"{name}.norm.weight"], weights[f"{name}.norm.bias"], eps)
-
-
-def pop(saved: Saved) -> Tensor:
-    tensor = saved.pop()
-    assert tensor is not None
-    return tensor

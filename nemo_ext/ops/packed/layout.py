@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Lengths = TypeVar("Lengths", int, np.ndarray)
+
 UNLIMITED = 2**30
+_SHORTEST_SEGMENT = 256  # in output frames
+_CONTEXT = 2  # The output frames' worth of input that a frame can see on either side, rounded up.
 OFFSET_ALIGNMENT = 8  # cuBLAS's fast kernels need rows of a multiple of 16 bytes
 
 
@@ -34,7 +37,7 @@ class Strides(NamedTuple):
     padding: int = 1
     piece_frames: int = UNLIMITED
 
-    def lengths(self, lengths: np.ndarray, stage: int | None = None) -> np.ndarray:
+    def lengths(self, lengths: Lengths, stage: int | None = None) -> Lengths:
         """After `stage` convolutions; by default all."""
         for _ in range(self.stages if stage is None else stage):
             lengths = (lengths + self.padding) // 2
@@ -49,7 +52,7 @@ class Gaps(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Rows end to end for subsampling, with gaps of zeros that stand for padding.
+    """Rows, or segments of long ones, end to end for subsampling, with gaps of zeros that stand for padding.
 
     Attributes:
         sources: each time's index among the `batch * time` input frames.
@@ -95,11 +98,12 @@ class Layout:
         batch, time = shape
         # Stock's masks broadcast, so one length may stand for every row.
         input_lengths = np.broadcast_to(given, batch).clip(0, time)
-        lengths, padded_length = strides.lengths(input_lengths), int(strides.lengths(np.array(time)))
+        lengths, padded_length = strides.lengths(input_lengths), strides.lengths(time)
         is_real = (np.arange(padded_length) < lengths[:, None]).ravel()
         own = [np.append(0, lengths.cumsum()), np.repeat(np.arange(batch), lengths)]
         own += [np.flatnonzero(is_real), np.flatnonzero(~is_real), strides.lengths(given)]
-        planned = [_plan_piece(rows, input_lengths, time, strides) for rows in _split(input_lengths, strides)]
+        segments = _segments(input_lengths, time, strides)
+        planned = [_plan_piece(group, strides) for group in _split(segments, strides)] if strides.stages else []
         tables = _upload([table for piece in planned for table in piece] + own, device)
         pieces = [
             Piece(next(tables), [Gaps(next(tables), next(tables)) for _ in range(strides.stages)], next(tables))
@@ -138,6 +142,10 @@ class Layout:
         """For each row, the padded frames that still see its end through a convolution that looks `left` back."""
         return np.minimum(self.padded_length - self.lengths, left)
 
+    def frames_with_tails(self, left: int) -> int:
+        """The frames, and `left` slots for each row's tail."""
+        return self.frames + len(self.lengths) * left
+
     def pad(self, x: Tensor) -> Tensor:
         """`[frames, width]` to stock's `[batch, padded_length, width]`, with zeros for padding."""
         batch = len(self.lengths)
@@ -156,16 +164,29 @@ def runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
 
 
-def _split(lengths: np.ndarray, strides: Strides) -> list[np.ndarray]:
-    """Groups of rows that each start within one span of `piece_frames`."""
-    spans = starts_of(lengths) // max(strides.piece_frames, 1)
-    edges = [0, *(np.flatnonzero(np.diff(spans)) + 1), len(lengths)]
-    return [np.arange(start, end) for start, end in pairwise(edges)]
+def _segments(lengths: np.ndarray, time: int, strides: Strides) -> np.ndarray:
+    """Cut rows that are longer than a piece. A segment overlaps its neighbours, and drops those frames' outputs.
+
+    Each line has a segment's first input frame among `batch * time`, its length, and the outputs to drop and to keep.
+    """
+    size, outputs = max(strides.piece_frames >> strides.stages, _SHORTEST_SEGMENT), strides.lengths(lengths)
+    counts = np.maximum(-(-outputs // size), 1)
+    rows, first_output = np.repeat(np.arange(len(lengths)), counts), runs(np.zeros_like(counts), counts) * size
+    dropped, kept = np.minimum(first_output, _CONTEXT), np.minimum(outputs[rows] - first_output, size)
+    start = (first_output - dropped) << strides.stages
+    length = np.minimum(lengths[rows] - start, (dropped + kept + _CONTEXT) << strides.stages)
+    return np.stack([rows * time + start, length, dropped, kept], 1)
 
 
-def _plan_piece(rows: np.ndarray, input_lengths: np.ndarray, time: int, strides: Strides) -> list[np.ndarray]:
+def _split(segments: np.ndarray, strides: Strides) -> list[np.ndarray]:
+    """Groups of segments that each start within one span of `piece_frames`."""
+    spans = starts_of(segments[:, 1]) // max(strides.piece_frames, 1)
+    return np.split(segments, np.flatnonzero(np.diff(spans)) + 1)
+
+
+def _plan_piece(segments: np.ndarray, strides: Strides) -> list[np.ndarray]:
     """The tables of a `Piece`, in the order of its fields."""
-    lengths = input_lengths[rows]
+    first_sources, lengths, dropped, kept = segments.T
     # A spare output frame for each row keeps the next row aligned with every stride, and out of the kernel's reach.
     extents = strides.lengths(lengths) + 1
 
@@ -173,13 +194,13 @@ def _plan_piece(rows: np.ndarray, input_lengths: np.ndarray, time: int, strides:
         return runs(starts_of(extents) << (strides.stages - stage), strides.lengths(lengths, stage))
 
     sources = np.zeros(extents.sum() << strides.stages, np.int64)
-    sources[real_times(0)] = runs(rows * time, lengths)
+    sources[real_times(0)] = runs(first_sources, lengths)
     tables = [sources]
     for stage in range(strides.stages):
         is_gap = np.ones(len(sources) >> stage, np.int64)
         is_gap[real_times(stage)] = 0
         tables += [np.flatnonzero(is_gap), is_gap]
-    return [*tables, real_times(strides.stages)]
+    return [*tables, runs(starts_of(extents) + dropped, kept)]
 
 
 def _upload(tables: Sequence[np.ndarray], device: torch.device) -> Iterator[Tensor]:

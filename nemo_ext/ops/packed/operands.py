@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.dropout import BITS
+from nemo_ext.ops.dropout import BITS, line_keys, survivors
 
 
 class Precision(NamedTuple):
@@ -49,6 +49,11 @@ class Dropout(NamedTuple):
     @classmethod
     def at_rate(cls, rate: float, seeds: Tensor, site: int) -> "Dropout":
         return cls(seeds, site, round(rate * 2**BITS), 1 / (1 - rate) if rate < 1 else 0.0)
+
+    def survivors(self, lines: Tensor, columns: Tensor) -> Tensor:
+        """`[*lines.shape, len(columns)]`, true in the cells that it keeps."""
+        assert self.seeds is not None
+        return survivors(line_keys(self.seeds[self.site], lines), columns, self.threshold)
 
 
 class Epilogue(NamedTuple):
@@ -104,3 +109,8 @@ class BatchNormGradient(NamedTuple):
     statistics: Tensor
     weight: Tensor
     totals: Tensor | None
+
+
+def widened(x: Tensor) -> Tensor:
+    """In at least float32."""
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()

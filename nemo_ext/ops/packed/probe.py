@@ -114,6 +114,7 @@ class _Run:
         x, grad = (self._noise(self.frames, self.variant.hidden, dtype=self.precision.products) for _ in range(2))
         yield "result", self.kernels.swish(4 * x, self.dropout)
         if self.variant.needs_backward:
+            yield "dropout alone", self.kernels.drop(x, self.dropout)
             sums = self._sums(bias=self._bias(x.shape[1]))
             yield from _gradients(self.kernels.swish_backward(grad, 4 * x, self.dropout, sums.get("bias")), sums)
 

@@ -7,13 +7,10 @@ Batch norm's *moments* are `[2 * channels + 1]`, as `SyncBatchNorm` sends them: 
 the number of frames. Stock counts padded frames, so these do too.
 """
 
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_ext.ops.dropout import line_keys, survivors
 from nemo_ext.ops.packed.layout import Gaps, Layout
 from nemo_ext.ops.packed.operands import (
     Affine,
@@ -24,7 +21,9 @@ from nemo_ext.ops.packed.operands import (
     Norm,
     Relative,
     RunningStatistics,
+    widened,
 )
+from nemo_ext.ops.packed.reference_attention import attention_tiles
 
 aten = torch.ops.aten
 
@@ -35,6 +34,14 @@ class Kernels:
     def sum_parts(self, frames: int) -> int:
         """How many partial sums the backward kernels write for each weight."""
         return 1
+
+    def attention_bytes(self, layout: Layout, heads: int) -> int:
+        """Of what `attention` keeps for its backward pass."""
+        return 0
+
+    def conv_frames(self, layout: Layout, left: int) -> int:
+        """The most that `gated_depthwise` returns."""
+        return len(layout.lengths) * layout.padded_length
 
     def residual_norm(
         self, x: Tensor, branch: Tensor | None, epilogue: Epilogue | None, norm: Norm, dtype: torch.dtype
@@ -66,29 +73,30 @@ class Kernels:
             grad_x += grad_residual
         grad_branch = None
         if epilogue is not None:
-            grad_branch = self._drop(grad_x, epilogue.dropout, epilogue.factor)
+            grad_branch = self.drop(grad_x, epilogue.dropout, epilogue.factor)
             sum_frames(grad_branch, bias_sums)
             grad_branch = grad_branch.to(epilogue.dtype)
         return grad_x.to(residual.dtype), grad_branch, normed.to(grad_normed.dtype) if needs_normed else None
 
     def _add_branch(self, x: Tensor, branch: Tensor, epilogue: Epilogue) -> Tensor:
         update = widened(branch) if epilogue.bias is None else widened(branch) + epilogue.bias
-        return (x + self._drop(update, epilogue.dropout, epilogue.factor)).to(x.dtype)
+        return (x + self.drop(update, epilogue.dropout, epilogue.factor)).to(x.dtype)
 
-    def _drop(self, x: Tensor, dropout: Dropout, factor: float = 1.0) -> Tensor:
+    def drop(self, x: Tensor, dropout: Dropout, factor: float = 1.0) -> Tensor:
+        """`factor` times dropout of `x`, whose lines are its frames."""
         if dropout.seeds is not None:
-            x = x * dropout_mask(dropout, torch.arange(len(x), device=x.device), x.shape[1])
+            x = x * dropout.survivors(torch.arange(len(x), device=x.device), torch.arange(x.shape[1], device=x.device))
         return x * (factor * dropout.scale)
 
     def swish(self, x: Tensor, dropout: Dropout) -> Tensor:
         """Swish, then dropout."""
-        return self._drop(F.silu(widened(x)), dropout).to(x.dtype)
+        return self.drop(F.silu(widened(x)), dropout).to(x.dtype)
 
     def swish_backward(
         self, grad: Tensor, x: Tensor, dropout: Dropout, bias_sums: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The gradient of `x`, and the result of `swish` again. `bias_sums` are for a bias that `x` includes."""
-        grad_x = aten.silu_backward(self._drop(widened(grad), dropout), widened(x))
+        grad_x = aten.silu_backward(self.drop(widened(grad), dropout), widened(x))
         sum_frames(grad_x, bias_sums)
         return grad_x.to(x.dtype), self.swish(x, dropout)
 
@@ -99,8 +107,8 @@ class Kernels:
 
         The second result is whatever else this backend's backward pass needs. Dropout's lines are `[frames, heads]`.
         """
-        rows = [_AttentionRow(row, start, relative, layout, heads, dropout) for start, row in _rows(qkv, layout)]
-        return torch.cat([row.context() for row in rows]).to(qkv.dtype), None
+        contexts = [tile.context() for tile in attention_tiles(qkv, relative, layout, heads, dropout)]
+        return torch.cat(contexts).to(qkv.dtype), None
 
     def attention_backward(
         self,
@@ -114,17 +122,17 @@ class Kernels:
         sums: AttentionSums,
     ) -> tuple[Tensor, Tensor | None]:
         """The gradients of `qkv` and of the positions."""
-        by_row = [
-            _AttentionRow(row, start, relative, layout, heads, dropout).gradients(grad[start : start + len(row)])
-            for start, row in _rows(qkv, layout)
-        ]
-        grad_qkv = torch.cat([row[0] for row in by_row])
+        grad_qkv, grad_relative = (
+            torch.zeros_like(widened(qkv)),
+            [torch.zeros_like(widened(each)) for each in relative or ()],
+        )
+        for tile in attention_tiles(qkv, relative, layout, heads, dropout):
+            tile.add_gradients(grad, grad_qkv, grad_relative)
         sum_frames(grad_qkv, sums.qkv_bias)
         if relative is None:
             return grad_qkv.to(qkv.dtype), None
-        grad_positions, *grad_biases = (torch.stack(terms).sum(0) for terms in list(zip(*by_row, strict=True))[1:])
-        _write(sums[1:], grad_biases)
-        return grad_qkv.to(qkv.dtype), grad_positions.to(qkv.dtype)
+        _write(sums[1:], grad_relative[1:])
+        return grad_qkv.to(qkv.dtype), grad_relative[0].to(qkv.dtype)
 
     def gated_depthwise(
         self, x: Tensor, conv: Affine, left: int, layout: Layout, eps: float | None
@@ -251,11 +259,6 @@ class Kernels:
 REFERENCE = Kernels()
 
 
-def widened(x: Tensor) -> Tensor:
-    """In at least float32."""
-    return x if x.dtype in (torch.float32, torch.float64) else x.float()
-
-
 def is_depthwise(*convs: Affine) -> bool:
     """Whether each channel sees one input channel, and has a bias. Other convolutions are matrix products."""
     return all(conv.weight.shape[1] == 1 and conv.bias is not None for conv in convs)
@@ -264,12 +267,6 @@ def is_depthwise(*convs: Affine) -> bool:
 def split_moments(moments: Tensor) -> tuple[Tensor, ...]:
     channels = moments.shape[-1] // 2
     return moments.split_with_sizes([channels, channels, 1], -1)
-
-
-def dropout_mask(dropout: Dropout, lines: Tensor, columns: int) -> Tensor:
-    """`[*lines.shape, columns]`, true in the cells that survive."""
-    assert dropout.seeds is not None
-    return survivors(line_keys(dropout.seeds[dropout.site], lines), columns, dropout.threshold)
 
 
 def sum_frames(x: Tensor, sums: Tensor | None) -> None:
@@ -281,67 +278,6 @@ def _write(sums: tuple[Tensor | None, ...], gradients: list[Tensor]) -> None:
     for target, gradient in zip(sums, gradients, strict=True):
         if target is not None:
             target.copy_(gradient.flatten())
-
-
-def _rows(x: Tensor, layout: Layout) -> Iterator[tuple[int, Tensor]]:
-    return zip(layout.host_starts, x.split_with_sizes(layout.lengths.tolist()), strict=False)
-
-
-class _AttentionRow:
-    """Attention within the row that begins at frame `start`. Its tensors are `[heads, frames, ...]`."""
-
-    def __init__(
-        self, qkv: Tensor, start: int, relative: Relative | None, layout: Layout, heads: int, dropout: Dropout
-    ) -> None:
-        self.queries, self.keys, self.values = widened(qkv).unflatten(1, (3, heads, -1)).permute(1, 2, 0, 3)
-        self.relative, self.layout, self.dropout, self.start = relative, layout, dropout, start
-        self.scale = self.keys.shape[2] ** -0.5
-        self.times = torch.arange(len(qkv), device=qkv.device)
-        if relative is not None:
-            self.position_queries = self.queries + relative.position_bias[:, None]
-            self.queries = self.queries + relative.content_bias[:, None]
-            self.positions = widened(relative.positions).unflatten(1, (heads, -1)).transpose(0, 1)
-
-    def context(self) -> Tensor:
-        return ((self._weights() * self._dropout_factors()) @ self.values).transpose(0, 1).flatten(1)
-
-    def gradients(self, grad: Tensor) -> list[Tensor]:
-        """Of `qkv`; then, if it is relative, of the positions, the content bias and the position bias."""
-        grad = widened(grad).unflatten(1, (len(self.keys), -1)).transpose(0, 1)
-        weights, factors = self._weights(), self._dropout_factors()
-        grad_weights = grad @ self.values.mT * factors
-        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(2, keepdim=True)) * self.scale
-        grad_queries, grad_relative = grad_scores @ self.keys, []
-        if self.relative is not None:
-            by_offset = grad.new_zeros(*grad.shape[:2], self.layout.offsets).scatter_add_(
-                2, self._offsets(), grad_scores
-            )
-            through_positions = by_offset @ self.positions
-            grad_positions = (by_offset.mT @ self.position_queries).transpose(0, 1).flatten(1)
-            grad_relative = [grad_positions, grad_queries.sum(1), through_positions.sum(1)]
-            grad_queries += through_positions
-        grad_qkv = torch.stack([grad_queries, grad_scores.mT @ self.queries, (weights * factors).mT @ grad])
-        return [grad_qkv.permute(2, 0, 1, 3).flatten(1), *grad_relative]
-
-    def _weights(self) -> Tensor:
-        scores = self.queries @ self.keys.mT
-        if self.relative is not None:
-            scores = scores + (self.position_queries @ self.positions.mT).gather(2, self._offsets())
-        left, right, chunk = self.layout.window
-        from_chunk = self.times - (self.times // chunk * chunk)[:, None]
-        is_hidden = (from_chunk < -left) | (from_chunk >= chunk + right)
-        return (scores * self.scale).masked_fill(is_hidden, -1e30).softmax(2).masked_fill(is_hidden, 0)
-
-    def _offsets(self) -> Tensor:
-        offsets = (self.layout.centre + self.times - self.times[:, None]).clamp(0, self.layout.offsets - 1)
-        return offsets.expand(len(self.keys), -1, -1)
-
-    def _dropout_factors(self) -> Tensor | float:
-        if self.dropout.seeds is None:
-            return 1.0
-        heads = len(self.keys)
-        lines = (self.start + self.times) * heads + torch.arange(heads, device=self.times.device)[:, None]
-        return dropout_mask(self.dropout, lines, len(self.times)).to(self.keys.dtype) * self.dropout.scale
 
 
 def _places(layout: Layout, with_padding: bool) -> Tensor:

@@ -1,29 +1,27 @@
-"""Convolutional subsampling of one `Piece` of a batch, with its closing projection."""
+"""Convolutional subsampling of one `Piece` of a batch, up to its last ReLU."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_ext.ops.packed.function import INPUT, Saved, Tensors
+from nemo_ext.ops.packed.function import INPUT, Saved, Tensors, pop
 from nemo_ext.ops.packed.layout import Piece
 from nemo_ext.ops.packed.operands import Affine
-from nemo_ext.ops.packed.reference import Kernels, aten, strided_conv, strided_conv_backward
+from nemo_ext.ops.packed.reference import Kernels, strided_conv, strided_conv_backward
 
 
 @dataclass(frozen=True)
 class Subsampling:
-    """`[time, mels]` to `[frames, width]`.
+    """`[time, mels]` to `[frames, channels, bands]`.
 
-    Its weights are the `.weight` and `.bias` of `out`, of `strided0`, `strided1` and so on, and of a `pointwise1` and
-    so on after each convolution that is depthwise. The first convolution's result, the largest, is never kept.
+    Its weights are the `.weight` and `.bias` of `strided0`, `strided1` and so on, and of a `pointwise1` and so on
+    after each convolution that is depthwise. The first convolution's result, the largest, is never kept.
     """
 
     piece: Piece
     padding: int
-    stream: torch.dtype
 
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor:
         saved, gaps = [] if saved is None else saved, self.piece.gaps
@@ -39,31 +37,26 @@ class Subsampling:
                 x = kernels.relu_conv(x, conv, gaps[stage], self.padding)
             if f"pointwise{stage}.weight" in weights:
                 saved.append(x)
-                x = _linear(x, weights, f"pointwise{stage}")
-        frames = x.mT.index_select(0, self.piece.places).relu_()
-        saved.append(frames)
-        return _linear(frames.flatten(1), weights, "out").to(self.stream)
+                x = F.linear(x, *_affine(weights, f"pointwise{stage}"))
+        return x.mT.index_select(0, self.piece.places)
 
     def backward(
         self, kernels: Kernels, grad: Tensor, x: Tensor, weights: Tensors, saved: Saved, needed: Collection[str]
     ) -> Tensors:
-        *inputs, frames = (each for each in saved if each is not None)
         gaps, needs_x, gradients = self.piece.gaps, INPUT in needed, dict[str, Affine]()
-        grad, gradients["out"] = _linear_backward(grad.to(x.dtype), frames.flatten(1), weights, "out")
-        grad_frames = aten.threshold_backward(grad.view(frames.shape), frames, 0).mT
-        grad = grad.new_zeros(len(x) >> len(gaps), *grad_frames.shape[1:]).index_put_((self.piece.places,), grad_frames)
+        grad = grad.new_zeros(len(x) >> len(gaps), *grad.mT.shape[1:]).index_put_((self.piece.places,), grad.mT)
         first = _affine(weights, "strided0")
         for stage in reversed(range(1, len(gaps))):
             strided, pointwise = f"strided{stage}", f"pointwise{stage}"
             if f"{pointwise}.weight" in weights:
-                grad, gradients[pointwise] = _linear_backward(grad, inputs.pop(), weights, pointwise)
+                grad, gradients[pointwise] = _linear_backward(grad, pop(saved), weights, pointwise)
             operands = (_affine(weights, strided), gaps[stage], self.padding)
             if stage == 1:
                 grad_x, gradients["strided0"], gradients[strided] = kernels.stem_backward(
                     grad, x, first, *operands, needs_x
                 )
             else:
-                grad, gradients[strided] = kernels.relu_conv_backward(grad, inputs.pop(), *operands)
+                grad, gradients[strided] = kernels.relu_conv_backward(grad, pop(saved), *operands)
         if len(gaps) == 1:
             grad_x, gradients["strided0"] = strided_conv_backward(grad, x[..., None], first, self.padding, needs_x)
         named = {f"{name}.{kind}": value for name, pair in gradients.items() for kind, value in pair._asdict().items()}
@@ -72,10 +65,6 @@ class Subsampling:
 
 def _affine(weights: Tensors, name: str) -> Affine:
     return Affine(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
-
-
-def _linear(x: Tensor, weights: Tensors, name: str) -> Tensor:
-    return F.linear(x, *_affine(weights, name))
 
 
 def _linear_backward(grad: Tensor, x: Tensor, weights: Tensors, name: str) -> tuple[Tensor, Affine]:

@@ -84,5 +84,5 @@ def _activated(encoded: Tensor, predicted: Tensor, cells: Tensor, layer: HiddenL
 def _drop(values: Tensor, cells: Tensor, layer: HiddenLayer) -> Tensor:
     if not layer.dropout:
         return values
-    survives = survivors(cells[:, DROPOUT_KEY], values.shape[1], layer.drop_below)
+    survives = survivors(cells[:, DROPOUT_KEY], torch.arange(values.shape[1], device=values.device), layer.drop_below)
     return values.mul_(survives).mul_(layer.survivor_scale)

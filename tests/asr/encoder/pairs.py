@@ -5,8 +5,12 @@ import random
 
 import torch
 from nemo.collections.asr.modules import ConformerEncoder
+from nemo.collections.asr.modules.conformer_encoder import ConformerEncoderAdapter
+from nemo.collections.common.parts.adapter_modules import LinearAdapterConfig
+from omegaconf import OmegaConf
 
 from nemo_ext import PackedConformerEncoder
+from nemo_ext.asr.encoder.packed_pass import encode
 
 # In float64 both run the kernels' definition, but they cut subsampling into different pieces.
 PATHS = ("auto", "torch")
@@ -25,6 +29,7 @@ SMALL = {
     "dropout_pre_encoder": 0.0,
     "dropout_emb": 0.0,
 }
+EVERY_LINEAR = ["out", "out_proj", "linear1", "linear2", *(f"linear_{name}" for name in ("q", "k", "v", "pos", "out"))]
 CONTEXTS = [
     {},
     {"att_context_size": [3, 1]},
@@ -69,6 +74,56 @@ def packed_copy(stock, backend="auto", recompute=False):
         vars(ours).pop(name, None)  # An attribute that is None here would hide that module.
     vars(ours).update(vars(copy.deepcopy(stock)))
     return ours
+
+
+def packed_pass_of(stock, backend="auto", recompute=False, **options):
+    """A copy of `stock` that runs the packed pass whatever it holds, so a test cannot pass by falling back."""
+    ours = copy.deepcopy(stock)
+
+    def forward(audio_signal, length, **more):
+        return encode(ours, audio_signal, length, backend=backend, recompute=recompute, **options, **more)
+
+    ours.forward = forward
+    return ours
+
+
+def with_linear_adapters(stock):
+    """Two of them, and all else frozen."""
+    dtype, stock.__class__ = stock.pre_encode.out.weight.dtype, ConformerEncoderAdapter
+    for position in ("pre", "post"):
+        stock.add_adapter(position, OmegaConf.structured(LinearAdapterConfig(stock.d_model, 5, norm_position=position)))
+    for name, weight in stock.to(dtype).named_parameters():
+        if weight.requires_grad_("adapter_layer" in name).requires_grad:
+            weight.data.normal_(0, 0.3)  # They start as zeros.
+    return stock
+
+
+def with_lora(stock, names, adapters=1, **options):
+    """Peft freezes all else."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    for index in range(adapters):
+        config = LoraConfig(r=2 + index, lora_alpha=3, target_modules=names, init_lora_weights=False, **options)
+        inject_adapter_in_model(config, stock, f"adapter{index}")
+    for module in stock.modules():
+        if hasattr(module, "lora_A"):
+            module.set_adapter(list(module.lora_A))
+    return stock
+
+
+class GivenMasks(torch.nn.Module):
+    """Stands in for stock's dropout modules, and applies our masks in turn to the padded tensors."""
+
+    def __init__(self, dropouts, lengths):
+        super().__init__()
+        self.dropouts, self.starts = iter(dropouts), lengths.cumsum(0) - lengths
+
+    def forward(self, x):
+        dropout, times = next(self.dropouts), torch.arange(x.shape[-2], device=x.device)
+        lines = self.starts[:, None] + times
+        if x.dim() == 4:  # attention's [batch, heads, queries, keys]
+            lines = lines[:, None] * x.shape[1] + torch.arange(x.shape[1], device=x.device)[:, None]
+        return x * dropout.survivors(lines, torch.arange(x.shape[-1], device=x.device)) * dropout.scale
 
 
 def features_for(encoder, lengths, padding=0, seed=0):

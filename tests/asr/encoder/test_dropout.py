@@ -5,8 +5,7 @@ import torch
 
 from nemo_ext.asr.encoder.blocks import Seeds
 from nemo_ext.ops.packed.operands import Dropout
-from nemo_ext.ops.packed.reference import dropout_mask
-from tests.asr.encoder.pairs import assert_same, features_for, packed_copy, step, stock_encoder
+from tests.asr.encoder.pairs import GivenMasks, assert_same, features_for, packed_copy, step, stock_encoder
 
 EVERY_DROPOUT = {"dropout": 0.2, "dropout_att": 0.2, "dropout_emb": 0.2, "dropout_pre_encoder": 0.2}
 BACKENDS = ("numba", "torch")
@@ -32,21 +31,6 @@ def test_each_dropout_gives_outputs_stocks_mean_and_spread(site):
         actual = outputs_of_many_draws(packed_copy(stock, backend), rows, passes)
         assert ((actual.mean(0) - expected.mean(0)).abs() < 4.5 * error * expected.std(0)).all()
         assert float((actual.std(0) / expected.std(0)).mean()) == pytest.approx(1, abs=error)
-
-
-class GivenMasks(torch.nn.Module):
-    """Stands in for stock's dropout modules, and applies our masks in turn to the padded tensors."""
-
-    def __init__(self, dropouts, lengths):
-        super().__init__()
-        self.dropouts, self.starts = iter(dropouts), lengths.cumsum(0) - lengths
-
-    def forward(self, x):
-        dropout, times = next(self.dropouts), torch.arange(x.shape[-2], device=x.device)
-        lines = self.starts[:, None] + times
-        if x.dim() == 4:  # attention's [batch, heads, queries, keys]
-            lines = lines[:, None] * x.shape[1] + torch.arange(x.shape[1], device=x.device)[:, None]
-        return x * dropout_mask(dropout, lines, x.shape[-1]) * dropout.scale
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -86,7 +70,7 @@ def test_a_rate_of_one_drops_everything_as_in_stock(backend):
 def test_masks_from_a_seed_show_no_pattern_along_a_frame_between_frames_or_between_calls():
     torch.manual_seed(0)
     seeds = torch.tensor([12345, 12346])  # as alike as two can be
-    masks = (dropout_mask(Dropout.at_rate(0.1, seeds, site), torch.arange(512), 2048) for site in range(2))
+    masks = (Dropout.at_rate(0.1, seeds, site).survivors(torch.arange(512), torch.arange(2048)) for site in range(2))
     first, second = (mask.flatten().float() - 0.9 for mask in masks)
     error = 4.5 / len(first) ** 0.5
     assert abs(first.mean()) < 0.3 * error

@@ -5,14 +5,16 @@ from torch import Tensor
 from nemo_ext.ops.packed.cpu import attention as attention_kernels
 from nemo_ext.ops.packed.cpu import cellwise, depthwise
 from nemo_ext.ops.packed.cpu import stem as stem_kernels
-from nemo_ext.ops.packed.layout import Gaps
+from nemo_ext.ops.packed.layout import Gaps, Layout
 from nemo_ext.ops.packed.operands import Affine
 from nemo_ext.ops.packed.reference import Kernels, is_depthwise
 
 
 class NumbaKernels(Kernels):
     _add_branch = staticmethod(cellwise.add_branch)
-    _drop = staticmethod(cellwise.drop)
+    attention_bytes = staticmethod(attention_kernels.attention_bytes)
+    conv_frames = staticmethod(Layout.frames_with_tails)
+    drop = staticmethod(cellwise.drop)
     swish = staticmethod(cellwise.swish)
     swish_backward = staticmethod(cellwise.swish_backward)
     attention = staticmethod(attention_kernels.attention)

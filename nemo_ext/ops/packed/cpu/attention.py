@@ -11,7 +11,7 @@ from nemo_ext.ops.cpu_tools.simd import aligned, at, fetch_and_increment, kernel
 from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
 from nemo_ext.ops.packed.cpu.attention_steps import BLOCK, Head, Scratch, attend_backward, attend_forward
 from nemo_ext.ops.packed.cpu.cellwise import dropout_keys
-from nemo_ext.ops.packed.cpu.tiles import TILE_COLUMNS, padded
+from nemo_ext.ops.packed.cpu.tiles import TILE_COLUMNS
 from nemo_ext.ops.packed.layout import Layout, starts_of
 from nemo_ext.ops.packed.operands import AttentionSums, Dropout, Relative
 from nemo_ext.ops.packed.reference import sum_frames
@@ -47,7 +47,7 @@ def _take_heads(
     dropout: tuple[float, float],
     counters: np.ndarray,
 ) -> None:
-    """`rows` holds each row's first frame, length and first weight. In backward, `context` is its gradient."""
+    """`rows` holds each row's first frame, length, first weight and band. In backward, `context` is its gradient."""
     (heads, size, offsets), width, shares, wide = transposed.shape, context.shape[1], len(grad_biases), biases.shape[2]
     pitch, is_relative, centre = scratches.shape[2], offsets > 0, offsets // 2
     free = aligned(at(scratches, fetch_and_increment(at(counters, 1)) * scratches.shape[1] * pitch))
@@ -64,8 +64,8 @@ def _take_heads(
             return
         index = task % heads
         for row in range(task // heads, len(rows), shares):
-            start, frames = rows[row, 0], rows[row, 1]
-            first_cell, first_query = rows[row, 2] + index * frames * padded(frames), start * 3 * width + index * size
+            start, frames, band = rows[row, 0], rows[row, 1], rows[row, 3]
+            first_cell, first_query = rows[row, 2] + index * frames * band, start * 3 * width + index * size
             head = Head(
                 frames,
                 size,
@@ -77,6 +77,7 @@ def _take_heads(
                 (at(transposed, index * size * offsets + centre), offsets),
                 window,
                 at(weights, first_cell),
+                band,
                 len(weights) > 0,
                 (at(keys, start * heads + index), heads),
                 dropout[0],
@@ -102,13 +103,22 @@ def _rounded(columns: Any) -> Any:
     return columns + -columns % TILE_COLUMNS
 
 
+def _bands(layout: Layout) -> np.ndarray:
+    """For each row, the most keys that a block of queries works on."""
+    return _rounded(np.minimum(layout.lengths, layout.centre + layout.ahead + BLOCK + TILE_COLUMNS))
+
+
 def _weight_counts(layout: Layout, heads: int) -> np.ndarray:
-    return heads * layout.lengths * _rounded(layout.lengths)
+    return heads * layout.lengths * _bands(layout)
+
+
+def attention_bytes(layout: Layout, heads: int) -> int:
+    return int(_weight_counts(layout, heads).sum()) * torch.float32.itemsize
 
 
 def _margins(layout: Layout) -> tuple[int, int]:
     """The zeros before and after the positions that put offset 0 in their middle. Hidden keys read them too."""
-    reach = layout.longest + _MARGIN
+    reach = max(layout.centre, layout.ahead) + _MARGIN
     return reach - layout.centre, reach + 1 - (layout.offsets - layout.centre)
 
 
@@ -143,7 +153,7 @@ def _run(
     scratches = qkv.new_zeros(threads, 4 * wide + 3 * BLOCK + 5 * BLOCK * wide // pitch + 2, pitch)
     tensors = (qkv, positions, transposed, biases, weights, context, *gradients, scratches)
     arrays = [tensor.detach().contiguous().numpy() for tensor in tensors]
-    rows = np.stack([starts_of(layout.lengths), layout.lengths, starts_of(counts)], 1)
+    rows = np.stack([starts_of(layout.lengths), layout.lengths, starts_of(counts), _bands(layout)], 1)
     masks = dropout_keys(dropout, len(qkv) * heads), (float(dropout.threshold), dropout.scale)
     run_on_threads(
         _attention, (is_backward, *arrays, rows, tuple(layout.window), *masks, np.zeros(2, np.int64)), threads

@@ -10,7 +10,7 @@ import numpy as np
 from nemo_ext.ops.cpu_tools.dropout import dropout_factors
 from nemo_ext.ops.cpu_tools.simd import LANES, at, at_least, inlined, load, splat, step, store, total, where_below
 from nemo_ext.ops.cpu_tools.vector_math import exp
-from nemo_ext.ops.packed.cpu.tiles import clear, multiply, padded, read, read_transposed, write
+from nemo_ext.ops.packed.cpu.tiles import TILE_COLUMNS, clear, multiply, padded, read, read_transposed, write
 
 BLOCK = 16
 _NEGLIGIBLE = -60.0  # Smaller weights would make subnormal products, which are slow.
@@ -24,7 +24,7 @@ class Head(NamedTuple):
         biases: for positions, for content, and zeros; each `padded(size)` long.
         positions: `[offsets, padded(size)]`, pointing at offset 0; `transposed` is the same as `[size, offsets]`.
         window: a `Window`'s fields.
-        weights: the softmax, `[frames, padded(frames)]`, if `keeps_weights`.
+        weights: the softmax, `[frames, band]`, if `keeps_weights`. A line begins at its block's first key.
         keys: dropout's, for each query, and their pitch.
     """
 
@@ -38,6 +38,7 @@ class Head(NamedTuple):
     transposed: tuple[Any, int]
     window: tuple[int, int, int]
     weights: Any
+    band: int
     keeps_weights: bool
     keys: tuple[Any, int]
     threshold: float
@@ -67,18 +68,31 @@ def _read_queries(head: Head, start: int, count: int, for_positions: Any, for_co
     read(for_content, queries, count, head.size, at(head.biases, padded(head.size)))
 
 
-@step
-def _softmax(head: Head, query: int, line: Any, by_key: Any) -> None:
-    """Turn a line of content scores into the weights that dropout leaves."""
-    frames, columns, scale = head.frames, padded(head.frames), head.size**-0.5
-    for key in range(0, columns, LANES):
-        score = (load(line, key) + load(by_key, key) if head.is_relative else load(line, key)) * scale
-        store(line, key, score)
+@inlined
+def _visible_keys(head: Head, first_query: int, last_query: int) -> tuple[int, int]:
+    """From the first key that the one sees, to the first that the other no longer does."""
     left, right, chunk = head.window
-    chunk_start = query // chunk * chunk
-    for key in range(min(chunk_start - left, columns)):
+    return max(first_query // chunk * chunk - left, 0), min(last_query // chunk * chunk + chunk + right, head.frames)
+
+
+@inlined
+def _block_keys(head: Head, start: int, count: int) -> tuple[int, int]:
+    """The first key that a block of queries works on, which begins a tile, and how many it takes."""
+    first, end = _visible_keys(head, start, start + count - 1)
+    first = min(first, start) // TILE_COLUMNS * TILE_COLUMNS
+    return first, max(end, start + 1) - first
+
+
+@step
+def _softmax(head: Head, query: int, first: int, keys: int, line: Any, by_key: Any) -> None:
+    """Turn a line of content scores, for `keys` keys from `first` on, into the weights that dropout leaves."""
+    columns, scale = padded(keys), head.size**-0.5
+    for key in range(0, columns, LANES):
+        store(line, key, (load(line, key) + load(by_key, key) if head.is_relative else load(line, key)) * scale)
+    first_visible, end_visible = _visible_keys(head, query, query)
+    for key in range(min(first_visible - first, columns)):
         line[key] = -np.inf
-    for key in range(min(chunk_start + chunk + right, frames), columns):
+    for key in range(max(end_visible - first, 0), columns):
         line[key] = -np.inf
     highest = splat(-1e30)  # finite, for a query that sees no key
     for key in range(0, columns, LANES):
@@ -96,8 +110,8 @@ def _softmax(head: Head, query: int, line: Any, by_key: Any) -> None:
     for key in range(0, columns, LANES):
         weight = load(line, key) * inverse
         if head.keeps_weights:
-            store(head.weights, query * columns + key, weight)
-        store(line, key, weight * _kept(head, query, key))
+            store(head.weights, query * head.band + key, weight)
+        store(line, key, weight * _kept(head, query, first + key))
 
 
 @step
@@ -109,24 +123,26 @@ def attend_forward(head: Head, scratch: Scratch, context: Any) -> None:
     read(values, (at(head.qkv, 2 * width), 3 * width), frames, size, at(head.biases, 2 * wide))
     for start in range(0, frames, BLOCK):
         count = min(BLOCK, frames - start)
+        first, seen = _block_keys(head, start, count)
         _read_queries(head, start, count, for_positions, for_content)
-        multiply((scores, pitch), (for_content, wide, 1), (keys, pitch), (count, size, frames), False)
+        multiply((scores, pitch), (for_content, wide, 1), (at(keys, first), pitch), (count, size, seen), False)
         if head.is_relative:
-            window = at(head.transposed[0], 1 - start - count), head.transposed[1]
-            multiply((by_offset, pitch), (for_positions, wide, 1), window, (count, size, frames + count - 1), False)
+            window = at(head.transposed[0], first + 1 - start - count), head.transposed[1]
+            multiply((by_offset, pitch), (for_positions, wide, 1), window, (count, size, seen + count - 1), False)
         for row in range(count):
-            _softmax(head, start + row, at(scores, row * pitch), at(by_offset, row * pitch + count - 1 - row))
-        multiply((result, wide), (scores, pitch, 1), (values, wide), (count, frames, size), False)
+            by_key = at(by_offset, row * pitch + count - 1 - row)
+            _softmax(head, start + row, first, seen, at(scores, row * pitch), by_key)
+        multiply((result, wide), (scores, pitch, 1), (at(values, first * wide), wide), (count, seen, size), False)
         write((at(context, start * width), width), result, count, size)
 
 
 @step
-def _softmax_backward(head: Head, query: int, line: Any, dropped: Any, by_key: Any) -> None:
+def _softmax_backward(head: Head, query: int, first: int, keys: int, line: Any, dropped: Any, by_key: Any) -> None:
     """Turn the gradient of a line of dropped weights into that of its scores, and rebuild those weights."""
-    columns, sums = padded(head.frames), splat(0.0)
-    weights = at(head.weights, query * columns)
+    columns, sums = padded(keys), splat(0.0)
+    weights = at(head.weights, query * head.band)
     for key in range(0, columns, LANES):
-        weight = load(weights, key) * _kept(head, query, key)
+        weight = load(weights, key) * _kept(head, query, first + key)
         product = weight * load(line, key)
         store(dropped, key, weight)
         store(line, key, product)
@@ -156,22 +172,26 @@ def attend_backward(
     (grad_scores, by_offset, dropped), zeros = scratch.scores, at(head.biases, 2 * wide)
     read(keys, (at(head.qkv, width), 3 * width), frames, size, zeros)
     read_transposed((values, pitch), (at(head.qkv, 2 * width), 3 * width), frames, size)
+    clear(grad_keys, padded(frames) * wide)
+    clear(grad_values, padded(frames) * wide)
     for start in range(0, frames, BLOCK):
-        count, adds = min(BLOCK, frames - start), start > 0
+        count = min(BLOCK, frames - start)
+        first, seen = _block_keys(head, start, count)
         _read_queries(head, start, count, for_positions, for_content)
         read(upstream, (at(grad_context, start * width), width), count, size, zeros)
-        multiply((grad_scores, pitch), (upstream, wide, 1), (values, pitch), (count, size, frames), False)
+        multiply((grad_scores, pitch), (upstream, wide, 1), (at(values, first), pitch), (count, size, seen), False)
         for row in range(count):
             line = row * pitch
-            clear(at(by_offset, line), padded(frames + 2 * BLOCK))
+            clear(at(by_offset, line), padded(seen + 2 * BLOCK))
             by_key = at(by_offset, line + count - 1 - row)
-            _softmax_backward(head, start + row, at(grad_scores, line), at(dropped, line), by_key)
-        multiply((grad_values, wide), (dropped, 1, pitch), (upstream, wide), (frames, count, size), adds)
-        multiply((grad_keys, wide), (grad_scores, 1, pitch), (for_content, wide), (frames, count, size), adds)
-        multiply((grad_queries, wide), (grad_scores, pitch, 1), (keys, wide), (count, frames, size), False)
+            _softmax_backward(head, start + row, first, seen, at(grad_scores, line), at(dropped, line), by_key)
+        cell, by_query = first * wide, (seen, count, size)
+        multiply((at(grad_values, cell), wide), (dropped, 1, pitch), (upstream, wide), by_query, True)
+        multiply((at(grad_keys, cell), wide), (grad_scores, 1, pitch), (for_content, wide), by_query, True)
+        multiply((grad_queries, wide), (grad_scores, pitch, 1), (at(keys, cell), wide), (count, seen, size), False)
         if head.is_relative:
-            first, offsets = (1 - start - count) * wide, frames + count - 1
-            window, grad_window = (at(head.positions, first), wide), (at(grad_positions, first), wide)
+            cell, offsets = (first + 1 - start - count) * wide, seen + count - 1
+            window, grad_window = (at(head.positions, cell), wide), (at(grad_positions, cell), wide)
             multiply(grad_window, (by_offset, 1, pitch), (for_positions, wide), (offsets, count, size), True)
             multiply((grad_position_queries, wide), (by_offset, pitch, 1), window, (count, offsets, size), False)
             _add_lines(grad_biases, grad_position_queries, count, wide)

@@ -7,13 +7,16 @@ from nemo_ext.ops.packed.cuda import attention_backward as attention_backward_ke
 from nemo_ext.ops.packed.cuda import batch_norm, common, depthwise, layer_norm, strided
 from nemo_ext.ops.packed.cuda import stem as stem_kernels
 from nemo_ext.ops.packed.cuda import swish as swish_kernels
-from nemo_ext.ops.packed.layout import Gaps
+from nemo_ext.ops.packed.layout import Gaps, Layout
 from nemo_ext.ops.packed.operands import Affine
 from nemo_ext.ops.packed.reference import Kernels, is_depthwise
 
 
 class TritonKernels(Kernels):
     sum_parts = staticmethod(common.sum_parts)
+    attention_bytes = staticmethod(attention_kernels.attention_bytes)
+    conv_frames = staticmethod(Layout.frames_with_tails)
+    drop = staticmethod(swish_kernels.drop_frames)
     residual_norm = staticmethod(layer_norm.residual_norm)
     residual_norm_backward = staticmethod(layer_norm.residual_norm_backward)
     swish = staticmethod(swish_kernels.swish)

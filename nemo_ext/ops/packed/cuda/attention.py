@@ -202,6 +202,10 @@ def position_queries(qkv: Tensor, relative: Relative) -> Tensor:
     return torch.add(queries, relative.position_bias.unsqueeze(1), out=qkv.new_empty(heads, frames, size))
 
 
+def attention_bytes(layout: Layout, heads: int) -> int:
+    return layout.frames * heads * torch.float32.itemsize
+
+
 def attention(
     qkv: Tensor, relative: Relative | None, layout: Layout, heads: int, dropout: Dropout, for_backward: bool
 ) -> tuple[Tensor, Tensor | None]:

@@ -162,7 +162,7 @@ def gated_depthwise(
 ) -> tuple[Tensor, Tensor | None]:
     (width, _, taps), frames, batch = conv.weight.shape, layout.frames, len(layout.lengths)
     columns, tile = column_tile(width, _UNITS)
-    slots = frames if eps is None else frames + batch * left
+    slots = frames if eps is None else layout.frames_with_tails(left)
     tiles, moments, blank_frames = blocks(slots, tile["FRAMES"]), None, 0
     if eps is not None:
         tiles += 1

@@ -26,6 +26,7 @@ def _swish(
     threshold: tl.int32,
     scale: tl.float32,
     frames: tl.int64,
+    ONLY_DROPS: tl.constexpr,
     WIDTH: tl.constexpr,
     FRAMES: tl.constexpr,
     UNITS: tl.constexpr,
@@ -33,7 +34,9 @@ def _swish(
     tile, units = tile_position(WIDTH, UNITS)
     frame, unit = (tile * FRAMES + tl.arange(0, FRAMES))[:, None], units[None, :]
     cell, mask = frame * WIDTH + unit, (frame < frames) & (unit < WIDTH)
-    value, _ = swish_and_slope(load(x + cell, mask))
+    value = load(x + cell, mask)
+    if not ONLY_DROPS:
+        value, _ = swish_and_slope(value)
     store(hidden + cell, drop(value, seeds, site, threshold, scale, frame, unit), mask)
 
 
@@ -70,11 +73,21 @@ def _swish_backward(
         tl.store(bias_sums + part * pitch + units, tl.sum(total, 0), units < WIDTH)
 
 
-def swish(x: Tensor, dropout: Dropout) -> Tensor:
+def _forward(x: Tensor, dropout: Dropout, only_drops: bool) -> Tensor:
     (frames, width), hidden = x.shape, torch.empty_like(x)
     columns, tile = column_tile(width)
-    launch(_swish, blocks(frames, tile["FRAMES"]) * columns, (hidden,), x, *dropout, frames, **tile)
+    launch(
+        _swish, blocks(frames, tile["FRAMES"]) * columns, (hidden,), x, *dropout, frames, ONLY_DROPS=only_drops, **tile
+    )
     return hidden
+
+
+def drop_frames(x: Tensor, dropout: Dropout, factor: float = 1.0) -> Tensor:
+    return _forward(x, dropout._replace(scale=factor * dropout.scale), True)
+
+
+def swish(x: Tensor, dropout: Dropout) -> Tensor:
+    return _forward(x, dropout, False)
 
 
 def swish_backward(grad: Tensor, x: Tensor, dropout: Dropout, bias_sums: Tensor | None) -> tuple[Tensor, Tensor]:

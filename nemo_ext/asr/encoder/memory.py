@@ -1,0 +1,56 @@
+"""What a pass will keep for backward, from the batch's layout, so that `recompute: auto` can decide beforehand."""
+
+import torch
+from nemo.collections.asr.modules import ConformerEncoder
+
+from nemo_ext.ops.activation_budget import ActivationBudget, LayerBytes
+from nemo_ext.ops.packed.layout import Layout
+from nemo_ext.ops.packed.probe import Variant
+from nemo_ext.ops.packed.reference import Kernels
+
+_WIDEST = torch.float64.itemsize
+# In frames of the residual stream: a linear adapter's input, its norm's result, its own output and its dropout's mask.
+_FOR_AN_ADAPTER = 4
+
+
+def blocks_to_recompute(
+    encoder: ConformerEncoder, budget: ActivationBudget, layout: Layout, kernels: Kernels, sizes: Variant
+) -> int:
+    """How many, from the first. Subsampling counts as one block, and comes before the layers."""
+    layers = len(encoder.layers)
+    if not torch.is_grad_enabled() or budget.recompute != "auto":
+        return layers + 1 if budget.recompute and torch.is_grad_enabled() else 0
+    stream = sizes.precision.stream.itemsize
+    adapters = sum(len(layer._modules.get("adapter_layer", ())) for layer in encoder.layers)
+    frames_of_stream = layout.frames * (2 + _FOR_AN_ADAPTER * adapters) + 2 * len(layout.lengths) * layout.padded_length
+    subsampling, projection = _subsampling_bytes(encoder, layout, sizes)
+    gradients = layers * (8 * sizes.width + 4 * sizes.hidden) * sizes.width * stream
+    return budget.layers_to_recompute(
+        [subsampling] + [_layer_bytes(layout, kernels, sizes)] * layers,
+        layout.starts.device,
+        other_kept=projection + frames_of_stream * sizes.width * stream + layout.starts.untyped_storage().nbytes(),
+        reserve=gradients,
+    )
+
+
+def _layer_bytes(layout: Layout, kernels: Kernels, sizes: Variant) -> LayerBytes:
+    stream, products, attention = (dtype.itemsize for dtype in sizes.precision)
+    frames, width = layout.frames, sizes.width
+    always = frames * width * stream + 2 * (2 * width + 1) * _WIDEST  # the input, and batch norm's statistics
+    kept = 4 * frames * width * stream
+    kept += (frames * (2 * sizes.hidden + 2 * width) + kernels.conv_frames(layout, sizes.left) * width) * products
+    kept += (4 * frames + layout.offsets) * width * attention + kernels.attention_bytes(layout, sizes.heads)
+    return LayerBytes(always + kept, always)
+
+
+def _subsampling_bytes(encoder: ConformerEncoder, layout: Layout, sizes: Variant) -> tuple[LayerBytes, int]:
+    """The convolutions', and those that the projection after them always keeps."""
+    cell, strides = sizes.precision.products.itemsize, layout.strides
+    times = sum(len(piece.sources) for piece in layout.pieces)
+    image, kept = times * sizes.mels * cell, 0
+    for stage in range(2, strides.stages + 1):
+        # A stage's result is kept as the input of a pointwise convolution, and that one's as the next stage's.
+        copies = (encoder.pre_encode._subsampling == "dw_striding") + (stage < strides.stages)
+        kept += copies * (times >> stage) * strides.lengths(sizes.mels, stage) * sizes.channels * cell
+    inputs = strides.lengths(sizes.mels) * sizes.channels
+    return LayerBytes(image + kept, image), (layout.frames + sizes.width) * inputs * cell if layout.pieces else 0
