@@ -75,7 +75,7 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
         return packed_pass.encode(encoder, features, length, **options)
 
     def kernel_failure(self) -> str | None:
-        return None
+        return packed_pass.unavailable_reason(self, self.backend) if self.backend == "auto" else None
 
     # The layout depends on the lengths' values, so a compiler would build a graph for every batch.
     @torch.compiler.disable
