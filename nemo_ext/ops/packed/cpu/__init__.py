@@ -13,7 +13,6 @@ from nemo_ext.ops.packed.reference import Kernels, is_depthwise
 class NumbaKernels(Kernels):
     _add_branch = staticmethod(cellwise.add_branch)
     attention_bytes = staticmethod(attention_kernels.attention_bytes)
-    conv_frames = staticmethod(Layout.frames_with_tails)
     drop = staticmethod(cellwise.drop)
     swish = staticmethod(cellwise.swish)
     swish_backward = staticmethod(cellwise.swish_backward)
@@ -21,6 +20,9 @@ class NumbaKernels(Kernels):
     attention_backward = staticmethod(attention_kernels.attention_backward)
     _depthwise = staticmethod(depthwise.depthwise)
     _depthwise_backward = staticmethod(depthwise.depthwise_backward)
+
+    def conv_frames(self, layout: Layout, left: int) -> int:
+        return layout.frames_with_tails(left)
 
     def stem(self, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int) -> Tensor:
         chosen = stem_kernels.stem if is_depthwise(first, second) else super().stem

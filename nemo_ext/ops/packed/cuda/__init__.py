@@ -15,7 +15,6 @@ from nemo_ext.ops.packed.reference import Kernels, is_depthwise
 class TritonKernels(Kernels):
     sum_parts = staticmethod(common.sum_parts)
     attention_bytes = staticmethod(attention_kernels.attention_bytes)
-    conv_frames = staticmethod(Layout.frames_with_tails)
     drop = staticmethod(swish_kernels.drop_frames)
     residual_norm = staticmethod(layer_norm.residual_norm)
     residual_norm_backward = staticmethod(layer_norm.residual_norm_backward)
@@ -28,6 +27,9 @@ class TritonKernels(Kernels):
     merge_moments = staticmethod(batch_norm.merge_moments)
     norm_swish = staticmethod(batch_norm.norm_swish)
     norm_swish_backward = staticmethod(batch_norm.norm_swish_backward)
+
+    def conv_frames(self, layout: Layout, left: int) -> int:
+        return layout.frames_with_tails(left)
 
     def stem(self, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int) -> Tensor:
         chosen = stem_kernels.stem if is_depthwise(first, second) else super().stem
