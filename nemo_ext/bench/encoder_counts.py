@@ -24,6 +24,7 @@ class StepCounts:
 
 
 def count_step(encoder: ConformerEncoder, batch: Batch) -> StepCounts:
+    forward(encoder, Batch(batch.features[..., :32], batch.lengths.clamp(max=32)))  # A first call checks the module.
     with Tally() as tally:
         encoded = forward(encoder.train(), batch)
         kept = tally.bytes_alive()

@@ -40,6 +40,7 @@ class Modelled:
 
 
 def trace_step(encoder: ConformerEncoder, lengths: Sequence[int]) -> Costs:
+    gpu_model.warm_up(lambda: encoder(audio_signal=torch.zeros(2, encoder._feat_in, 16), length=torch.tensor([16, 9])))
     with gpu_model.traced() as tally:
         features = torch.empty(len(lengths), encoder._feat_in, max(lengths))
         length = torch.empty(len(lengths), dtype=torch.int64)

@@ -44,10 +44,18 @@ def traced() -> Iterator[Tally]:
         yield tally
 
 
+def warm_up(step: Callable[[], object]) -> None:
+    """Run a small step with values, since a module's first call compares it with stock's."""
+    with _triton_launches_go_to(lambda *_: None):
+        step()
+
+
 def host_seconds(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """The least CPU time of each step. Its tensors must be so small that only Python and the dispatcher are left."""
     launches: list[None] = []
     least = dict.fromkeys(steps, float("inf"))
+    for step in steps.values():
+        warm_up(step)
     with _triton_launches_go_to(lambda *_: launches.append(None)), _convolutions_that_only_allocate():
         for _ in range(rounds):
             for name, step in steps.items():
@@ -83,9 +91,11 @@ def cuda_autocast() -> Iterator[None]:
 
 @contextmanager
 def _triton_launches_go_to(note: Callable[[Any, Any], object]) -> Iterator[None]:
-    """Every op takes its Triton kernels unchecked, and none of them runs."""
+    """Every op that may choose takes its Triton kernels unchecked, and none of them runs."""
     with (
-        mock.patch.object(Op, "kernels", lambda op, *_: op._load("triton")),
+        mock.patch.object(
+            Op, "kernels", lambda op, backend, *_: op.reference if backend == "torch" else op._load("triton")
+        ),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **_: note(kernel, args)),
     ):
         yield

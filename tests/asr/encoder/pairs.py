@@ -37,6 +37,7 @@ CONTEXTS = [
     {"att_context_size": [4, 1], "att_context_style": "chunked_limited"},
     {"att_context_size": [[6, 2], [6, 1], [6, 0], [-1, -1]], "att_context_style": "chunked_limited"},
     {"att_context_size": [2, 7]},
+    {"att_context_size": [5, 3], "self_attention_model": "rel_pos_local_attn", "use_pytorch_sdpa": False},
 ]
 CHOICES = {
     "feat_in": [8, 11],
@@ -68,12 +69,7 @@ def stock_encoder(dtype=torch.float64, seed=0, **options):
 
 
 def packed_copy(stock, backend="auto", recompute=False):
-    """Built by its own constructor, as under a `_target_` line, and then given copies of `stock`'s parts."""
-    ours = PackedConformerEncoder(**SMALL | {"n_layers": 1}, backend=backend, recompute=recompute)
-    for name in stock._modules:
-        vars(ours).pop(name, None)  # An attribute that is None here would hide that module.
-    vars(ours).update(vars(copy.deepcopy(stock)))
-    return ours
+    return PackedConformerEncoder.replacing(copy.deepcopy(stock), {"backend": backend, "recompute": recompute})
 
 
 def packed_pass_of(stock, backend="auto", recompute=False, **options):

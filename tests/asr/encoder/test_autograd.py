@@ -49,7 +49,8 @@ def test_a_backward_pass_under_autocast_keeps_the_forward_passs_precision(target
     with torch.autocast(target.device, torch.bfloat16):
         loss.backward()
     step(stock, features, lengths)
-    assert_same(state_of(ours), state_of(stock), tolerance=2e-2 if target.device == "cuda" else 1e-4)
+    # Subsampling's projection is stock's own module, whose backward pass autocast does reach.
+    assert_same(state_of(ours.layers), state_of(stock.layers), tolerance=2e-2 if target.device == "cuda" else 1e-4)
 
 
 def test_recomputation_ignores_what_happens_to_the_module_before_backward():

@@ -8,18 +8,21 @@ from hypothesis import strategies as st
 from nemo.core.classes.mixins import AccessMixin
 
 from tests.asr.encoder.pairs import (
+    EVERY_LINEAR,
     PATHS,
     assert_same,
     features_for,
     loss_of,
     packed_copy,
-    ran_packed,
+    packed_pass_of,
     random_case,
     relative_error,
     state_of,
     step,
     stock_encoder,
     valid_part,
+    with_linear_adapters,
+    with_lora,
 )
 
 
@@ -29,12 +32,15 @@ from tests.asr.encoder.pairs import (
 def test_outputs_gradients_and_statistics_are_stocks_in_float64(seed):
     draw = random.Random(seed)
     stock, features, lengths = random_case(draw, torch.float64)
-    ours = [packed_copy(stock, path, recompute=draw.random() < 0.3) for path in PATHS]
+    if (adapters := draw.choice([None, None, "linear", "lora"])) == "linear":
+        with_linear_adapters(stock)
+    elif adapters == "lora":
+        with_lora(stock, draw.sample(EVERY_LINEAR, 3), draw.choice([1, 2]))
+    ours = [packed_pass_of(stock, path, recompute=draw.random() < 0.3) for path in PATHS]
     expected, next_draws = step(stock, features, lengths, seed), (random.random(), torch.rand(1))
     for encoder in ours:
         assert_same(step(encoder, features, lengths, seed), expected)
         assert (random.random(), torch.rand(1)) == next_draws
-        assert ran_packed(encoder, features, lengths)
 
 
 @pytest.mark.slow
@@ -42,7 +48,7 @@ def test_outputs_gradients_and_statistics_are_stocks_in_float64(seed):
 @given(st.integers(0, 2**32))
 def test_the_numba_kernels_give_stocks_float64_results_in_float32(seed):
     stock, features, lengths = random_case(random.Random(seed), torch.float32)
-    ours = packed_copy(stock, "numba")
+    ours = packed_pass_of(stock, "numba")
     assert (
         relative_error_of_trained(step(ours, features, lengths), step(stock.double(), features.double(), lengths))
         < 1e-4

@@ -13,6 +13,7 @@ from tests.asr.encoder.pairs import (
     errors_against_stocks,
     features_for,
     packed_copy,
+    packed_pass_of,
     ran_packed,
     random_case,
     step,
@@ -38,7 +39,7 @@ RECIPES = {
 def assert_as_near_to_float64_as_stock(stock, features, lengths, device):
     """Two float32 passes round differently, so one small tensor may be several times further off. Most may not."""
     stock, features, lengths = stock.to(device), features.to(device), lengths.to(device)
-    ours = packed_copy(stock, "triton")
+    ours = packed_pass_of(stock, "triton")
     exact = step(copy.deepcopy(stock).double(), features.double(), lengths)
     ratios = errors_against_stocks(step(ours, features, lengths), step(stock, features, lengths), exact)
     assert statistics.median(ratios.values()) < 1.5
