@@ -1,7 +1,9 @@
 import gzip
 import io
 import os
+import signal
 import tarfile
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -149,7 +151,9 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_or_foreign_file_is_named_and_the_old_output_kept(tmp_path, capsys, damage):
+def test_a_damaged_or_foreign_file_is_named_and_the_old_output_kept(tmp_path, capsys, monkeypatch, damage):
+    if damage == "a vast index":
+        monkeypatch.setattr("nemo_ext.formats.budget._SECONDS", 0.5)  # it would use up any budget
     source, output = archive(tmp_path / "in.nemo", {"a": 1}), tmp_path / "out.nemo"
     source.write_bytes(DAMAGE[damage](source))
     output.write_text("precious")
@@ -157,6 +161,24 @@ def test_a_damaged_or_foreign_file_is_named_and_the_old_output_kept(tmp_path, ca
     error = capsys.readouterr().err
     assert str(source) in error and ("unpacks to more" in error) == damage.startswith(("a sparse", "a gzip", "a vast"))
     assert output.read_text() == "precious" and len(list(tmp_path.iterdir())) == 2
+
+
+def test_unzipping_many_small_weights_spends_none_of_the_budget(tmp_path, monkeypatch):
+    source = archive(tmp_path / "in.nemo", {"a": 1})
+    weights = gzip.compress(header("model_weights/piece", 1 << 20) + bytes(1 << 20))
+    source.write_bytes(weights * 50 + gzip.compress(source.read_bytes()))
+    unzipped, seek = [0], gzip.GzipFile.seek
+
+    def slow_seek(stream, *place):  # a second for each MiB, on the budget's clock
+        start = seek(stream, 0, os.SEEK_CUR)
+        unzipped[0] += (end := seek(stream, *place)) - start
+        if signal.getitimer(signal.ITIMER_PROF)[1]:
+            signal.raise_signal(signal.SIGPROF)
+        return end
+
+    monkeypatch.setattr(gzip.GzipFile, "seek", slow_seek)
+    monkeypatch.setattr(time, "thread_time", lambda: unzipped[0] / (1 << 20))
+    assert read_config(source) == {"a": 1}
 
 
 def test_the_changes_are_listed_and_a_pipe_gets_the_archive(tmp_path, capsys):

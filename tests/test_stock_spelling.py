@@ -12,7 +12,6 @@ from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor, Spec
 from nemo_ext import FastSpecAugment, FusedMelPreprocessor
 from nemo_ext.conversion.checkpoints import convert
 from nemo_ext.conversion.config import to_stock
-from nemo_ext.conversion.spelling import beyond_stock
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import BY_FEATURE, EMTTS_TARGET, STOCK_EMTTS_TARGETS
 from tests.support.signals import noise
@@ -113,7 +112,6 @@ def test_a_value_is_respelt_or_refused_whichever_class_the_config_names(target):
     assert converted["normalize"] is None and converted["_target_"] in BY_FEATURE["front_end"].stock_targets
     with pytest.raises(InputError, match=r"preprocessor\.normalize=\{'fixed_mean'"):
         to_stock({"preprocessor": {"_target_": target, "normalize": FIXED}}, drop_augmentation=True)
-    assert beyond_stock("front_end", {"normalize": FIXED}) == ["normalize"]
 
 
 def test_the_options_of_our_tts_class_are_dropped():

@@ -14,11 +14,6 @@ _NARROWBAND = ("nb_augmentation_prob", "rng")
 _OFF = {"sampling": "stock", "max_masked_share": None, "time_mask_rate": None, "probability": 1, "time_warp": 0}
 
 
-def beyond_stock(feature: str, options: Mapping[str, Any]) -> list[str]:
-    """The options in a module's config section that stock cannot run, however they are spelt."""
-    return respell(feature, dict(options))
-
-
 def respell(feature: str, options: Options, *, bins: float | None = None, is_ours: bool = False) -> list[str]:
     """Rewrite `options` in place, and name those that have no spelling in stock.
 

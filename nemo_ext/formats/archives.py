@@ -76,7 +76,7 @@ def _indexed(stream: Any, most: int) -> tarfile.TarFile | None:
     for member in archive:
         if (unpacked := unpacked + abs(member.size)) > most:
             return None
-        if member.size > _CHUNK:
+        if archive.offset > stream.tell():  # a step back would make gzip start again
             with off_the_clock():  # passing over weights takes gzip as long as they are
                 stream.seek(archive.offset - 1)
     # tarfile takes a cut or damaged header for the end. A real end is zeros, and reading them checks gzip's CRC.

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import from_home
+from nemo_ext.formats.files import from_home, is_remote
 from nemo_ext.formats.json_lines import read_entries
 from nemo_ext.formats.manifest import Utterance, expand_paths, read_manifest
 from nemo_ext.formats.recipes import section
@@ -88,7 +88,7 @@ def loading_options(recipe: DictConfig, origin: str | Path) -> dict[str, Any]:
 
 def absent_files(paths: Any) -> list[str]:
     """The names in nested lists that lead to no local file. Of a pattern, only the first file is looked for."""
-    return [name for name in _strings(paths) if _is_remote(name) or not next(expand_paths(name), Path()).exists()]
+    return [name for name in _strings(paths) if is_remote(name) or not next(expand_paths(name), Path()).exists()]
 
 
 def _train_ds(recipe: DictConfig, origin: str | Path, without: Sequence[str]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _of_section(train_ds: dict[str, Any], origin: str | Path) -> Speech:
     else:
         elsewhere = bool(train_ds.get("is_tarred") or train_ds.get("hf_data_cfg"))
     manifests = list(_strings(train_ds.get("manifest_filepath")))
-    if elsewhere or any(map(_is_remote, manifests)):
+    if elsewhere or any(map(is_remote, manifests)):
         return Speech(_with_shards_listed(train_ds), [], name)
     if not manifests:
         unused = [key for key in _LHOTSE_SOURCES if train_ds.get(key)]
@@ -161,7 +161,7 @@ def _with_shards_listed(train_ds: dict[str, Any]) -> dict[str, Any]:
         return train_ds
     has_parts = isinstance(manifests, list) and (train_ds.get("is_concat") or isinstance(manifests[0], list))
     listed = [
-        [str(path) for name in _strings(part) for path in ([name] if _is_remote(name) else expand_paths(name))]
+        [str(path) for name in _strings(part) for path in ([name] if is_remote(name) else expand_paths(name))]
         for part in (manifests if has_parts else [manifests])
     ]
     if has_parts and isinstance(tars, list):
@@ -179,10 +179,6 @@ def _tars_beside(manifest: str) -> str | None:
         return None
     listed = {entry["shard_id"] for file in files for _, entry in read_entries(file) if "shard_id" in entry}
     return str(folder / f"audio_{{{min(listed, default=0)}..{max(listed, default=present - 1)}}}.tar")
-
-
-def _is_remote(name: str) -> bool:
-    return "://" in name or name.startswith("pipe:")
 
 
 def _strings(value: Any) -> Iterator[str]:

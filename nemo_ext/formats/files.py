@@ -16,7 +16,7 @@ from nemo_ext.errors import InputError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-_PARTIAL = ".nemo-ext-partial-"
+_PARTIAL, _LOCK = ".nemo-ext-partial-", ".lock"
 
 
 def recipe_path(name: str) -> Path:
@@ -28,6 +28,10 @@ def recipe_path(name: str) -> Path:
 def from_home(path: str | Path) -> Path:
     """Expand `~` as NeMo does, which leaves that of an unknown user as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def is_remote(name: str) -> bool:
+    return "://" in name or name.startswith("pipe:")
 
 
 @contextmanager
@@ -82,23 +86,29 @@ def atomic_output(path: str | Path) -> Iterator[Path]:
 @contextmanager
 def _replacing(target: Path, suffix: str) -> Iterator[Path]:
     # The checksum in the name proves a file to be our draft of this output, and the lock shows that its writer lives.
+    # The lock is a file of its own, because SMB lets no other descriptor write to a locked file.
     prefix = f"{_PARTIAL}{zlib.crc32(os.fsencode(target.name)):08x}-"
-    for earlier in target.parent.glob(f"{prefix}*"):
+    for earlier in target.parent.glob(f"{prefix}*{_LOCK}"):
         with suppress(OSError), earlier.open("r+b") as held:
             fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            earlier.with_suffix("").unlink(missing_ok=True)
             earlier.unlink()
     partial = target.with_name(prefix + secrets.token_hex(4) + suffix)
+    lock = partial.with_name(partial.name + _LOCK)
     try:
-        partial.touch(0o600 if target.exists() else 0o666, exist_ok=False)  # the old file may be private
-        with partial.open("r+b") as held:
+        with lock.open("xb") as held:
             with suppress(OSError):  # some cluster file systems have no locks
                 fcntl.flock(held, fcntl.LOCK_EX)
+            partial.touch(0o600 if target.exists() else 0o666, exist_ok=False)  # the old file may be private
             yield partial
             if target.exists():
                 _copy_permissions(target, partial)
             partial.replace(target)
-    finally:
+        lock.unlink(missing_ok=True)
+    except BaseException:
         partial.unlink(missing_ok=True)
+        lock.unlink(missing_ok=True)
+        raise
 
 
 def _copy_permissions(old: Path, new: Path) -> None:

@@ -22,7 +22,7 @@ from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 _OTHER_TARGETS = {"token_labels", "label", "labels"}
 _RANGE = re.compile(r"(\d+)\.\.(\d+)")
 _MAX_FILES = 1_000_000  # NeMo lists them all in memory
-_PATTERN = re.compile(r"[,{(\[<]|_OP_")  # any other name spares the wait for NeMo
+_PATTERN = re.compile(r"[{(\[<]|_OP_")  # any other name spares the wait for NeMo
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,13 @@ def read_manifest(
 
 def expand_paths(spelling: str | Path) -> Iterator[Path]:
     """The files of `a.json,b.json`, `m_{0..9}.json` or `m__OP_0..9_CL_.json`. A file of that very name comes first."""
+    names = [name for name in str(spelling).split(",") if name]
     # `Path.exists` raises on a name that is too long.
-    if os.path.exists(from_home(spelling)) or not _PATTERN.search(str(spelling)):  # noqa: PTH110
+    if os.path.exists(from_home(spelling)):  # noqa: PTH110
         return iter([from_home(spelling)])
-    if any(abs(int(last) - int(first)) >= _MAX_FILES for first, last in _RANGE.findall(str(spelling))):
+    if all(os.path.exists(from_home(name)) or not _PATTERN.search(name) for name in names):  # noqa: PTH110
+        return map(from_home, names)
+    if any(_files_in_ranges(name) > _MAX_FILES for name in names):
         raise InputError(f"{spelling} names more than {_MAX_FILES:,} files; correct its range.")
     if "nemo" not in sys.modules:  # a training job keeps its log
         import_nemo_quietly()
@@ -113,6 +116,10 @@ def write_manifest(path: str | Path, utterances: Iterable[Utterance]) -> Path:
             offset = {"offset": utterance.offset} if utterance.offset else {}
             print(json.dumps(entry | {"text": utterance.text} | utterance.extra | offset), file=manifest)
     return Path(path)
+
+
+def _files_in_ranges(name: str) -> int:
+    return math.prod(abs(int(last) - int(first)) + 1 for first, last in _RANGE.findall(name))
 
 
 @dataclass

@@ -16,13 +16,14 @@ from nemo_ext.errors import InputError
 from nemo_ext.formats import composition
 from nemo_ext.formats.archives import is_archive, read_config
 from nemo_ext.formats.budget import within_budget
-from nemo_ext.formats.config_files import count_values, read_yaml
+from nemo_ext.formats.config_files import MAX_INTERPOLATIONS, MAX_VALUES, count_values, read_yaml
 from nemo_ext.formats.files import from_home
 
 _OVERRIDE = re.compile(r"([+~]*)([^.=@]*)")
 _UNSET = (MissingMandatoryValue, InterpolationToMissingValueError)
-_MANY_VALUES, _FEW = 20_000, 100
-_SECONDS_A_VALUE = 5e-5  # about three times what reading one from OmegaConf takes
+_MANY_VALUES, _ABRIDGED_ITEMS = 2_000, 100
+_SECONDS_A_VALUE, _SECONDS_AN_INTERPOLATION = 5e-5, 1e-3  # about three times what OmegaConf takes to read one
+_USES_OF_A_VALUE = 6  # interpolations may put a vocabulary into each dataset, the decoder and the joint
 
 # NeMo registers the same two when it is imported.
 OmegaConf.register_new_resolver("multiply", lambda x, y: x * y, replace=True)
@@ -49,8 +50,8 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = (), *, files_read: 
         elif not archived and _needs_hydra(content, path, overrides):
             content, overrides = composition.compose(content, path, overrides, files_read), []
         if count_values(content) > _MANY_VALUES:  # building them takes seconds, which a refusal need not wait for
-            _tried(_abridged(content), [], path, is_bare)
-        recipe = _tried(content, overrides, path, is_bare)
+            _built_within_budget(_abridged(content), [], path, is_bare)
+        recipe = _built_within_budget(content, overrides, path, is_bare)
         has_model = isinstance(recipe.get("model"), DictConfig)
     except InputError:
         raise
@@ -79,7 +80,7 @@ def section(
         raise InputError(f"{origin}: {_brief(error)}; set it in the file or as an override.") from None
 
 
-def _tried(content: dict[str, Any], overrides: Sequence[str], path: Path, is_bare: bool) -> DictConfig:
+def _built_within_budget(content: dict[str, Any], overrides: Sequence[str], path: Path, is_bare: bool) -> DictConfig:
     """OmegaConf caches nothing, so a few nested `${...}` can take it hours. One reading on a budget bounds the rest."""
     recipe = OmegaConf.create(content)
 
@@ -88,17 +89,20 @@ def _tried(content: dict[str, Any], overrides: Sequence[str], path: Path, is_bar
         _plain(recipe.get("model") if is_bare else recipe, tolerated=(OmegaConfBaseException,))
 
     refusal = f"{path} contains itself through an interpolation, or expands without end, or nearly; simplify that."
-    within_budget(override_and_resolve, refusal, more_seconds=count_values(content) * _SECONDS_A_VALUE)
+    values = min(count_values(content) * _USES_OF_A_VALUE, MAX_VALUES)
+    interpolations = min(repr(content).count("${"), MAX_INTERPOLATIONS)
+    seconds = values * _SECONDS_A_VALUE + interpolations * _SECONDS_AN_INTERPOLATION
+    within_budget(override_and_resolve, refusal, more_seconds=seconds)
     return recipe
 
 
 def _abridged(node: Any) -> Any:
     """Of each list and mapping, the first items and those that hold an interpolation."""
-    if isinstance(node, dict):
-        return {key: _abridged(node[key]) for index, key in enumerate(node) if index < _FEW or "${" in repr(node[key])}
-    if isinstance(node, list):
-        return [_abridged(item) for index, item in enumerate(node) if index < _FEW or "${" in repr(item)]
-    return node
+    if not isinstance(node, dict | list):
+        return node
+    items = enumerate(node.items() if isinstance(node, dict) else enumerate(node))
+    kept = {key: _abridged(item) for index, (key, item) in items if index < _ABRIDGED_ITEMS or "${" in repr(item)}
+    return kept if isinstance(node, dict) else list(kept.values())
 
 
 def _plain(

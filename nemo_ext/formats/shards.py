@@ -7,7 +7,7 @@ import io
 import re
 import tarfile
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -24,33 +24,62 @@ from nemo.collections.common.data.lhotse.sampling import DurationFilter
 from torch.utils.data import IterableDataset
 
 from nemo_ext.errors import InputError
+from nemo_ext.formats.files import is_remote
 from nemo_ext.formats.json_lines import read_entries
 
 Check = Callable[[], None]  # reads one shard, and raises `InputError` unless it is whole
 
+_FIRST_SHARDS = 8
+_LONGEST_ENDING = tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE
 _AUDIO = VALID_FILE_FORMATS.lower().split(";")  # a shard may also hold transcripts under the same names
 _SEGMENT_MARK = re.compile(r"-sub\d+(?=(\.\w+)?$)")  # the row `a-sub1.wav` is a part of the member `a.wav`
 
 
-def lhotse_checks(readers: Iterable[Any]) -> list[Check]:
-    """For each shard under lhotse's lazy iterators. A row that a duration filter among them drops need not be there."""
-    readers, checks = list(readers), list[Check]()
+def lhotse_checks(readers: Iterable[Any], *, quick: bool = False) -> list[Check]:
+    """For each shard under lhotse's lazy iterators, or with `quick` for each that `needs_reading`.
+
+    A row that a duration filter among the iterators drops need not be there.
+    """
+    readers, checks = list(readers), list[tuple[Iterable[Any], Check]]()
     filters = [each.predicate for each in readers if isinstance(getattr(each, "predicate", None), DurationFilter)]
     for reader in readers:
         if isinstance(reader, LazySharIterator):
-            checks += shar_checks(getattr(reader, "in_dir", None) or reader.streams)
+            if folder := getattr(reader, "in_dir", None):
+                shar_fields(folder)  # refuses a gap in the numbers
+            checks += [(files.values(), partial(_check_shar, files)) for files in reader.shards]
         elif isinstance(reader, LazyNeMoTarredIterator):
             for number, tar in reader.shard_id_to_tar_path.items():
-                checks.append(partial(_check_tar, tar, reader.shard_id_to_manifest[number], filters))
-    return checks
+                checks.append(([tar], partial(_check_tar, tar, reader.shard_id_to_manifest[number], filters)))
+    return [check for place, (files, check) in enumerate(checks) if not quick or needs_reading(place, files)]
+
+
+def needs_reading(place: int, files: Iterable[Any]) -> bool:
+    """For a command that uses a few batches of a vast set: its first shards, and those that do not end as usual."""
+    return place < _FIRST_SHARDS or not all(map(_ends_as_usual, map(str, files)))
 
 
 def shar_checks(shar: Path | Mapping[str, Sequence[Any]]) -> list[Check]:
     """For each shard of a Shar folder, or of lhotse's `fields`. A file that is missing is refused at once."""
-    fields = _fields_in(shar) if isinstance(shar, Path) else shar
+    fields = shar_fields(shar) if isinstance(shar, Path) else shar
     if len({len(files) for files in fields.values()}) > 1:
         _check_numbers(fields, {_number(file) for files in fields.values() for file in files})
+        longest = max(fields.values(), key=len)
+        number, _ = Counter(map(_number, longest)).most_common(1)[0]
+        rivals = " and ".join(str(file) for file in longest if _number(file) == number)
+        raise InputError(f"{rivals} are the same shard; keep one, and move the rest away.")
     return [partial(_check_shar, dict(zip(fields, files, strict=True))) for files in zip(*fields.values(), strict=True)]
+
+
+def shar_fields(folder: Path) -> dict[str, list[Path]]:
+    """The files of each field. A gap in their numbers is refused."""
+    fields: dict[str, list[Path]] = {"cuts": []}
+    for file in sorted([*folder.glob("[!.]*.jsonl*"), *folder.glob("[!.]*.tar*")]):
+        fields.setdefault(file.name.partition(".")[0], []).append(file)
+    if numbers := [_number(file) for file in fields["cuts"]]:
+        _check_numbers(fields, range(min(numbers), max(numbers) + 1))
+        if min(numbers) > 0:
+            warnings.warn(f"{folder} begins at shard {min(numbers)}, so it may be part of a set.", stacklevel=1)
+    return fields
 
 
 def tarred_parts(dataset: Any) -> list[Any]:
@@ -67,30 +96,53 @@ def tars_of(dataset: Any) -> list[str]:
 
 
 def recordings_in(tar: str) -> list[str]:
-    """By the names under which NeMo's own tarred datasets list them."""
+    """By the names under which NeMo's own tarred datasets list them. No audio format begins with zeros."""
     with _reading(tar):
-        return [Path(name).stem for name, _ in _members(tar) if Path(name).suffix[1:].lower() in _AUDIO]
+        members = ((Path(name), any(content[:64])) for name, content in _members(tar))
+        return [name.stem for name, has_header in members if has_header and name.suffix[1:].lower() in _AUDIO]
 
 
-def check_recordings(dataset: Any, recordings: Iterable[str], manifests: Iterable[Any]) -> None:
-    """For NeMo's own tarred datasets, which know no recording's shard. `manifests` are read only to name it."""
+def check_recordings(
+    dataset: Any, held: Sequence[tuple[str, list[str]]], manifests: Iterable[Any], *, every_row: bool = True
+) -> None:
+    """For NeMo's own tarred datasets. The user may name only some of a manifest's shards, but each must be whole.
+
+    Args:
+        held: each tar file, with its `recordings_in`.
+        manifests: read only to find the shard of a recording that is missing.
+        every_row: whether the dataset must also give each of its rows exactly once.
+    """
     listed = dataset.manifest_processor.collection.mapping  # what its filters leave
-    found = Counter(recordings)
-    if repeated := [name for name in listed if found[name] > 1]:
+    found = Counter(name for _, names in held for name in names)
+    missing = {name for name in listed if name not in found and _SEGMENT_MARK.sub("", name) not in found}
+    if every_row and (repeated := [name for name in listed if found[name] > 1]):
         raise InputError(
             f"the tar files hold {repeated[0]} more than once, and NeMo would read its rows for each; name each shard "
             "once, or set use_lhotse=true."
         )
-    if missing := {name for name in listed if name not in found}:
-        rows = (row for manifest in manifests if Path(manifest).is_file() for _, row in read_entries(Path(manifest)))
-        row: Any = next((row for row in rows if Path(row.get("audio_filepath", "")).stem in missing), {})
-        if _SEGMENT_MARK.search(row.get("audio_filepath", "")):
-            raise InputError(f"only lhotse reads a row such as {row['audio_filepath']}; set use_lhotse=true.")
-        shard = f"shard {row['shard_id']} (audio_{row['shard_id']}.tar)" if "shard_id" in row else "a shard"
+    if every_row and (segments := listed.keys() - found.keys() - missing):
+        raise InputError(f"only lhotse reads a row such as {min(segments)}; set use_lhotse=true.")
+    if not missing:
+        return
+    shards_of, is_sample = _shards_by_recording(manifests), len(held) < len(tars_of(dataset))
+    lost_from = {shard: name for name in sorted(missing, reverse=True) for shard in shards_of[name]}
+    for tar, names in held:
+        own = {shard for name in names for shard in shards_of[name]}
+        if lost := [lost_from[shard] for shard in own & lost_from.keys()]:
+            raise InputError(f"{tar} lacks {min(lost)}, which its manifest lists; copy that shard again.")
+        is_foreign = not (is_sample or own or listed.keys() & names)
+        if is_foreign or not names:
+            raise InputError(f"{tar} holds no recording of its manifest; copy that shard again, or leave it out.")
+    if not is_sample and (unplaced := [name for name in missing if not shards_of[name]]):
         raise InputError(
-            f"the tar files lack {len(missing):,} of the {len(listed):,} recordings in their manifest, such as "
-            f"{row.get('audio_filepath', min(missing))} of {shard}; copy that shard again, and see that "
-            "tarred_audio_filepaths names it."
+            f"the tar files lack {len(unplaced):,} of the {len(listed):,} recordings in their manifest, such as "
+            f"{min(unplaced)}, whose row has no shard_id; see that every shard is named and whole."
+        )
+    if every_row:
+        warnings.warn(
+            f"tarred_audio_filepaths names only some of the manifest's shards, so {len(listed) - len(missing):,} of "
+            f"its {len(listed):,} recordings are read.",
+            stacklevel=1,
         )
 
 
@@ -99,6 +151,30 @@ def name_of(cut: Any) -> str:
     custom = getattr(cut, "custom", None) or {}
     shard = custom.get("tar_origin") or custom.get("shard_origin")
     return f"{cut.id} of {shard}" if shard else str(cut.id)
+
+
+def _shards_by_recording(manifests: Iterable[Any]) -> defaultdict[str, set[tuple[Path, int]]]:
+    """Each manifest numbers its shards by itself, and two manifests may use one name."""
+    shards = defaultdict(set)
+    for manifest in filter(Path.is_file, map(Path, manifests)):
+        for _, row in read_entries(manifest):
+            if "shard_id" in row:
+                shards[Path(row.get("audio_filepath", "")).stem].add((manifest, row["shard_id"]))
+    return shards
+
+
+def _ends_as_usual(file: str) -> bool:
+    """A tar file ends with 1 to 11 KiB of zeros. A compressed or remote file shows nothing without being read."""
+    if is_remote(file):
+        return True
+    try:
+        with Path(file).open("rb") as stream:
+            stream.seek(max(0, (size := stream.seek(0, io.SEEK_END)) - _LONGEST_ENDING))
+            tail = stream.read()
+    except OSError:
+        return False
+    is_closed = size % tarfile.BLOCKSIZE == 0 and not any(tail[-2 * tarfile.BLOCKSIZE :])
+    return any(tail) and (is_closed or not file.endswith(".tar"))
 
 
 def _check_tar(tar: str, rows: Iterable[dict[str, Any]], filters: list[DurationFilter]) -> None:
@@ -118,6 +194,8 @@ def _check_shar(files: dict[str, Any]) -> None:
     counts = {}
     for field, file in files.items():
         with _reading(file):
+            if not is_remote(str(file)) and not Path(file).stat().st_size and ".gz" in Path(file).suffixes:
+                raise EOFError("it is empty")  # gzip would take it for a shard of no cuts
             counts[field] = sum(
                 1 for _ in (TarIterator(file) if ".tar" in Path(file).suffixes else LazyJsonlIterator(file))
             )
@@ -127,17 +205,6 @@ def _check_shar(files: dict[str, Any]) -> None:
             f"{files[fewest]} holds {counts[fewest]:,} of the {counts[most]:,} cuts in {files[most]}; "
             "copy that shard again."
         )
-
-
-def _fields_in(folder: Path) -> dict[str, list[Path]]:
-    fields: dict[str, list[Path]] = {"cuts": []}
-    for file in sorted([*folder.glob("[!.]*.jsonl*"), *folder.glob("[!.]*.tar*")]):
-        fields.setdefault(file.name.partition(".")[0], []).append(file)
-    if numbers := [_number(file) for file in fields["cuts"]]:
-        _check_numbers(fields, range(min(numbers), max(numbers) + 1))
-        if min(numbers) > 0:
-            warnings.warn(f"{folder} begins at shard {min(numbers)}, so it may be part of a set.", stacklevel=1)
-    return fields
 
 
 def _check_numbers(fields: Mapping[str, Sequence[Any]], expected: Iterable[int]) -> None:

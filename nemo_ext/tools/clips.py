@@ -73,24 +73,24 @@ def clips_of(speech: Speech, sample_rate: int, *, filtered: bool, sparing: Path 
             yield from _through_nemo(train_ds, sample_rate, speech.name)
 
 
-def check_whole(speech: Speech, *, filtered: bool, most_shards: int | None = None) -> None:
-    """Refuse a tarred set or a Shar that holds less than it lists. Past `most_shards`, a set is taken on trust."""
+def check_whole(speech: Speech, *, filtered: bool, quick: bool = False) -> None:
+    """Refuse a tarred set or a Shar that holds less than it lists. With `quick`, see `shards.needs_reading`."""
     if speech.manifests:
         return
     train_ds = _options(speech, filtered)
     with _reading(speech):
         if speech.uses_lhotse:
             for folder in speech.shar_folders():
-                shards.shar_checks(folder)  # lhotse would fail on a missing file too, but without naming it
+                shards.shar_fields(folder)  # lhotse would fail on a missing file too, but without naming it
             for sampler in _samplers(train_ds, _ANY_RATE):
-                for check in _progress(shards.lhotse_checks(lazy_nodes(sampler.cuts))[:most_shards]):
+                for check in _progress(shards.lhotse_checks(lazy_nodes(sampler.cuts), quick=quick)):
                     check()
         elif train_ds.get("is_tarred"):
             for part in shards.tarred_parts(_dataset(train_ds, _ANY_RATE, speech.name)):
-                tars = shards.tars_of(part)
-                found = [name for tar in _progress(tars[:most_shards]) for name in shards.recordings_in(tar)]
-                if tars[:most_shards] == tars:
-                    shards.check_recordings(part, found, speech.manifest_files())
+                named = enumerate(shards.tars_of(part))
+                tars = [tar for place, tar in named if not quick or shards.needs_reading(place, [tar])]
+                held = [(tar, shards.recordings_in(tar)) for tar in _progress(tars)]
+                shards.check_recordings(part, held, speech.manifest_files(), every_row=not quick)
 
 
 def passes_duration_filter(utterance: Utterance, train_ds: dict[str, Any]) -> bool:

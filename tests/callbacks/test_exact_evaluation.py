@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from nemo_ext import ExactEvaluation, Prefetch
 from nemo_ext.errors import InputError
-from tests.support.evaluation_sets import SHARDS, UTTERANCES, write_sets
+from tests.support.evaluation_sets import SHARDS, UTTERANCES, read_entries, write_entries, write_sets
 from tests.support.ranks import free_port, launched_once, on_ranks
 from tests.support.tiny_asr import INTER_CTC, build_model, data, make_trainer
 
@@ -31,11 +31,7 @@ TARRED = {
     "tarred_audio_filepaths": f"{{sets}}/tarred/audio__OP_0..{SHARDS - 1}_CL_.tar",
     "is_tarred": True,
 }
-SOME_SHARDS = {
-    **TARRED,
-    "tarred_audio_filepaths": "{sets}/tarred/audio__OP_0..1_CL_.tar",
-    "tarred_shard_strategy": "replicate",
-}
+SOME_SHARDS = {**TARRED, "tarred_audio_filepaths": "{sets}/tarred/audio__OP_0..1_CL_.tar"}
 CUT = {**TARRED, "tarred_audio_filepaths": f"{{sets}}/cut/audio__OP_0..{SHARDS - 1}_CL_.tar"}
 CANARY = {**LHOTSE, "lang_field": "target_lang"}
 
@@ -197,13 +193,17 @@ def test_scattered_tar_shards_are_exact_or_refused_when_nemo_drops_one(results, 
     assert_exact(results(2)[1]["scattered"], truths("ctc"))
     for rank in results(3):
         assert "audio_3.tar, which is left of 4 shards on 3 ranks" in rank["scattered"]
+        assert "which is left of 2 shards on 3 ranks" in rank["some shards"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_every_rank_refuses_a_tarred_set_that_lacks_a_shard_or_a_recording(results, world_size):
+def test_the_shards_that_a_section_names_are_scored_if_they_are_whole(results, sets, world_size):
+    entries = [entry for index, entry in enumerate(read_entries(sets / "all.json")) if index % SHARDS < 2]
+    write_entries(sets / "two_shards.json", entries)
+    assert_exact(results(world_size)[0]["some shards"], truth(Case(), sets, ("two_shards",)))
     for rank in results(world_size):
-        assert "audio_2.tar" in rank["some shards"] and "cut/audio_1.tar gives 1 of the 4" in rank["cut"]
+        assert "cut/audio_1.tar gives 1 of the 4" in rank["cut"]
 
 
 IN_INFERENCE_MODE = ("ctc by tokens", "several sets", "fused", "canary", "lhotse iterable", "tarred, replicated")

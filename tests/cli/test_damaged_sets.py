@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+from unittest import mock
 
 import pytest
 import yaml
@@ -10,7 +11,11 @@ from nemo.collections.common.data.lhotse.nemo_adapters import LazyNeMoIterator
 
 from nemo_ext import ExactEvaluation
 from nemo_ext.errors import InputError
+from nemo_ext.formats import shards
+from nemo_ext.formats.datasets import speech_of
 from nemo_ext.formats.manifest import read_manifest
+from nemo_ext.formats.recipes import load_recipe
+from nemo_ext.tools.clips import check_whole
 from tests.support.damaged_sets import KINDS, damaged
 from tests.support.evaluation_sets import SHARDS, read_entries, write_entries, write_tarred
 from tests.support.parity import ASR
@@ -64,11 +69,34 @@ def test_a_damaged_shard_is_named_and_nothing_gives_a_result(nemo_ext, sets, for
                 validate(section)
 
 
-@pytest.mark.parametrize("use_lhotse", [False, True])
-def test_a_shard_that_the_recipe_leaves_out_is_a_shortfall(nemo_ext, sets, use_lhotse):
-    section = TARRED | {"tarred_audio_filepaths": "tarred/audio_{0..2}.tar", "is_tarred": True}
-    error = nemo_ext("stats", "--config", recipe(sets, section | {"use_lhotse": use_lhotse}), status=2)
-    assert ("IDs: [0, 1, 2, 3]" if use_lhotse else "6 of the 24 recordings") in error
+def test_some_of_a_manifests_shards_may_be_named_but_each_must_be_whole(nemo_ext, sets):
+    section = FORMS["tarred"][0] | {"tarred_audio_filepaths": "tarred/audio_{1..2}.tar"}
+    assert nemo_ext("stats", "--config", config := recipe(sets, section)).startswith("# 12 utterances")
+    with pytest.warns(match="only some of the manifest's shards, so 12 of its 24"):
+        validate(section)
+    (shard := sets / "tarred/audio_2.tar").write_bytes(bytes(shard.stat().st_size))
+    assert "audio_2.tar holds no recording" in nemo_ext("stats", "--config", config, status=2)
+
+
+@pytest.mark.parametrize("form", ["tarred", "tarred, lhotse", "Shar audio"])
+def test_profile_finds_damage_past_the_shards_that_it_always_reads(sets, monkeypatch, form):
+    monkeypatch.setattr(shards, "_FIRST_SHARDS", 1)
+    section, _, pattern = FORMS[form]
+    speech = speech_of(load_recipe(recipe(sets, section)), "c.yaml")
+    with mock.patch.object(tarfile, "open", wraps=tarfile.open) as opened:
+        check_whole(speech, filtered=True, quick=True)
+    assert opened.call_count == 1
+    shard = sets / pattern.format(2)
+    for kind in KINDS:
+        with damaged(shard, kind, 0), pytest.raises(InputError, match=shard.stem):
+            check_whole(speech, filtered=True, quick=True)
+
+
+def test_a_wav_file_zeroed_from_its_first_byte_is_missing(nemo_ext, sets):
+    with tarfile.open(shard := sets / "tarred/audio_1.tar") as archive:
+        last = archive.getmembers()[-1]
+    shard.write_bytes(shard.read_bytes()[: last.offset_data].ljust(shard.stat().st_size, b"\0"))
+    assert "audio_1.tar lacks" in nemo_ext("stats", "--config", recipe(sets, FORMS["tarred"][0]), status=2)
 
 
 def test_a_recording_that_nemos_loader_would_read_twice_or_never_is_refused(nemo_ext, sets):
@@ -80,6 +108,8 @@ def test_a_recording_that_nemos_loader_would_read_twice_or_never_is_refused(nemo
     segment = rows[0] | {"audio_filepath": rows[0]["audio_filepath"].replace(".wav", "-sub1.wav"), "duration": 0.2}
     write_entries(sets / "tarred/members.json", [*rows, segment])
     assert "use_lhotse=true" in nemo_ext("stats", "--config", recipe(sets, FORMS["tarred"][0]), status=2)
+    # `profile` takes them, since a speaker model's dataset reads such rows.
+    check_whole(speech_of(load_recipe("c.yaml"), "c.yaml"), filtered=True, quick=True)
     assert nemo_ext("stats", "--config", recipe(sets, FORMS["tarred, lhotse"][0])).startswith("# 25 utterances")
 
 
@@ -90,6 +120,22 @@ def test_a_shar_that_lacks_every_file_of_a_shard_is_refused(nemo_ext, sets):
     assert "cuts.000001" in nemo_ext("stats", "--config", recipe(sets, section), status=2)
     with pytest.raises(InputError, match=r"cuts\.000001"):
         validate(section)
+    for file in sets.glob("shar/*.000000.*"):  # what is left is what lhotse writes with `shard_offset=2`
+        file.unlink()
+    assert "begins at shard 2" in nemo_ext("stats", "--config", "c.yaml", stream="err")
+
+
+def test_an_emptied_file_of_cuts_is_refused_with_no_other_field_to_count_against(nemo_ext, sets):
+    for tar in sets.glob("shar/*.tar"):
+        tar.unlink()
+    (sets / "shar/cuts.000002.jsonl.gz").write_bytes(b"")
+    assert "cuts.000002" in nemo_ext("stats", "shar", "--config", recipe(sets, {}), status=2)
+
+
+def test_two_files_for_one_shard_are_named(sets):
+    (sets / "shar/cuts.000002.jsonl").write_text("")
+    with pytest.raises(InputError, match=r"cuts\.000002\.jsonl and .*cuts\.000002\.jsonl\.gz are the same shard"):
+        shards.shar_checks(sets / "shar")
 
 
 @pytest.mark.parametrize("use_lhotse", [False, True])

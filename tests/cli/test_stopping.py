@@ -63,11 +63,14 @@ def test_a_stopped_command_leaves_the_old_output_or_the_new_one(folder, command)
     def forks(output, suffix):
         if output.parent != folder:
             return
+        repeats = (
+            1 if suffix == ".png" else 3
+        )  # three commands draw by the same slow code, each stopped at other points
         stops = [
             (128 + each, signal_at(rng.randint(1, CALLS[suffix] * (4 if "convert" in command else 1)), each))
-            for each in SIGNALS * 3
+            for each in SIGNALS * repeats
         ]
-        stops += [(2, disk_full_at(rng.randrange(SIZES[suffix]))) for _ in range(3)]
+        stops += [(2, disk_full_at(rng.randrange(SIZES[suffix]))) for _ in range(repeats)]
         before = contents(folder)
         for expected, prepare in stops:
             status = yield prepare

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -65,10 +66,17 @@ def test_a_second_hard_link_keeps_the_old_content(old):
 def test_the_next_run_removes_the_draft_of_a_killed_one_and_nothing_else(old):
     killed = "import os, sys; from nemo_ext.formats.files import *\nwith atomic_output(sys.argv[1]): os._exit(0)"
     python("-c", killed, old)
-    assert len(list(old.parent.iterdir())) == 2
+    assert len(list(old.parent.iterdir())) == 3
     (users := old.with_name(".partial-1234abcd")).touch()
     write(old)
     assert set(old.parent.iterdir()) == {old, users}
+
+
+def test_the_draft_itself_is_not_locked_since_smb_would_refuse_to_write_it(old):
+    with atomic_output(old) as partial, partial.open("w") as draft:
+        fcntl.flock(draft, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        draft.write("new")
+    assert old.read_text() == "new"
 
 
 def test_two_writers_of_one_path_leave_each_other_alone(old):

@@ -145,9 +145,10 @@ def test_json_lines_stream_in_bounded_memory(folder):
         tracemalloc.stop()
 
 
-def test_a_range_of_a_billion_files_is_refused():
+@pytest.mark.parametrize("pattern", ["m_{0..999999999}.json", "{0..999}/{0..999}/m_{0..999}.json"])
+def test_a_pattern_of_a_billion_files_is_refused(pattern):
     with pytest.raises(InputError, match="more than 1,000,000 files"):
-        expand_paths("m_{0..999999999}.json")
+        expand_paths(pattern)
 
 
 def test_a_bad_item_of_an_array_is_named_by_its_place(folder):
@@ -241,7 +242,14 @@ def test_a_pattern_expands_as_in_nemo(pattern):
 
 @pytest.mark.parametrize(
     ("path", "texts"),
-    [("~/m_0.json", "0"), ("m_0.json,~/m_1.json", "01"), ("~/m_{0..1}.json", "01"), ("m_(0).json", "x")],
+    [
+        ("~/m_0.json", "0"),
+        ("m_0.json,~/m_1.json", "01"),
+        ("~/m_{0..1}.json", "01"),
+        ("m_{0,1}.json", "01"),
+        ("m_(0).json", "x"),
+        ("m_(0).json,m_1.json", "x1"),
+    ],
 )
 def test_a_path_may_name_several_files_and_an_existing_name_is_no_pattern(recorded, path, texts):
     for name, text in {"0": "0", "1": "1", "(0)": "x"}.items():

@@ -105,12 +105,14 @@ ENDLESS = {
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("kind", ENDLESS)
-def test_an_endless_or_damaged_config_is_refused_with_its_cause(tmp_path, kind):
+def test_an_endless_or_damaged_config_is_refused_with_its_cause(tmp_path, monkeypatch, kind):
     (tmp_path / "aliases.yaml").write_text(ALIASES)
     (tmp_path / "wide.yaml").write_text(f"labels: {list(range(1000))}")
     for n in range(20):
         (tmp_path / f"double{n}.yaml").write_text(f"defaults: [double{n + 1}@a, double{n + 1}@b]" if n < 19 else "a: 1")
     content, cause = ENDLESS[kind]
+    if "without end" in cause:
+        monkeypatch.setattr("nemo_ext.formats.budget._SECONDS", 0.5)  # each would use up any budget
     with pytest.raises(InputError, match=cause):
         model_of(tmp_path, content)
 

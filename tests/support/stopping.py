@@ -1,6 +1,7 @@
 """Stopping a command at a chosen point of its writing, in a forked copy of this process."""
 
 import contextlib
+import io
 import itertools
 import os
 import resource
@@ -58,4 +59,9 @@ def signal_at(call, number):
 
 def disk_full_at(size):
     """No file can grow past `size`, and the kernel fails the write as it does on a full disk."""
-    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    def fill():
+        sys.stdout = sys.stderr = io.StringIO()  # pytest captures into files, which the limit would stop too
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    return fill

@@ -40,13 +40,13 @@ def _check_tarred(trainer: Trainer, dataset: Any) -> None:
     own = shards.tars_of(dataset)
     each_ranks = gathered(trainer, own)
     section = trainer.lightning_module.cfg.get("test_ds" if trainer.testing else "validation_ds")  # type: ignore[union-attr,operator]
-    is_replicated = all(tars == own for tars in each_ranks)
+    is_replicated = bool(own) and all(tars == own for tars in each_ranks)
     read = own if is_replicated else [tar for tars in each_ranks for tar in tars]
     is_limited = isinstance(trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches, int)
     for named in [] if is_replicated else _named_tars(section):
         dropped = named[len(named) - len(named) % trainer.world_size :]
         if dropped and set(named) - set(dropped) == set(read):
-            if not is_limited:
+            if not (is_limited and read):
                 raise refusal(
                     f"NeMo drops {', '.join(dropped)}, which is left of {len(named)} shards on {trainer.world_size} "
                     f"ranks; use a number of shards that divides by {trainer.world_size}, "
@@ -54,9 +54,9 @@ def _check_tarred(trainer: Trainer, dataset: Any) -> None:
                 )
             read = named  # The first batches need no more, but the set is checked as a whole.
     share = read[trainer.global_rank :: trainer.world_size]
-    shares = _on_every_rank(trainer, lambda: [name for tar in share for name in shards.recordings_in(tar)])
-    found = itertools.chain.from_iterable(shares)
-    _on_every_rank(trainer, lambda: shards.check_recordings(dataset, found, _named_manifests(section)))
+    shares = _on_every_rank(trainer, lambda: [(tar, shards.recordings_in(tar)) for tar in share])
+    held = list(itertools.chain.from_iterable(shares))
+    _on_every_rank(trainer, lambda: shards.check_recordings(dataset, held, _named_manifests(section)))
 
 
 def _on_every_rank(trainer: Trainer, work: Callable[[], Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from nemo_ext.formats.recipes import load_recipe
 from nemo_ext.plumbing.progress import progress, say
 from nemo_ext.plumbing.quiet_nemo import explained, import_nemo_quietly
 from nemo_ext.tools.plots import check_picture_path
-from nemo_ext.tools.profile.emtts import MOST_SHARDS, is_emtts_recipe, profile_emtts
+from nemo_ext.tools.profile.emtts import is_emtts_recipe, profile_emtts
 
 _MOST_UTTERANCES = 100_000
 
@@ -56,7 +56,7 @@ def profile_recipe(
     from nemo_ext.tools.profile.results import STOCK
     from nemo_ext.tools.profile.training import profile_training
 
-    check_whole(speech, filtered=True, most_shards=MOST_SHARDS)
+    check_whole(speech, filtered=True, quick=True)
     keep_allocator_warm()
     with tempfile.TemporaryDirectory() as folder, explained(f"cannot profile {config}", "check its options"):
         say("Building the model")

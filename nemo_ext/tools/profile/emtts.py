@@ -11,7 +11,6 @@ from nemo_ext.formats.recipes import section
 from nemo_ext.plumbing.progress import say
 from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 
-MOST_SHARDS = 8  # that are checked, of a set from which a profile reads a few batches
 _TRAINER_KEYS = ("accelerator", "precision", "gradient_clip_val", "benchmark", "deterministic")
 
 
@@ -33,7 +32,7 @@ def profile_emtts(recipe: DictConfig, origin: Path, *, steps: int, rounds: int, 
     for name in ("train_ds", "validation_ds"):
         if (data := config.get(name) or {}).get("use_lhotse") and isinstance(data.get("dataset"), dict):
             speech = Speech(data["dataset"] | {"use_lhotse": True}, [], f"model.{name} of {origin}")
-            check_whole(speech, filtered=True, most_shards=MOST_SHARDS)
+            check_whole(speech, filtered=True, quick=True)
     given = {key: value for key, value in trainer.items() if value is not None}
     say("Building the model, and training it with each kind of step")
     profile = measure(OmegaConf.create(config), given, origin, steps=steps, rounds=rounds)
