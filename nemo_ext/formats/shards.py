@@ -28,6 +28,8 @@ from nemo_ext.formats.files import is_remote
 from nemo_ext.formats.json_lines import read_entries
 
 Check = Callable[[], None]  # reads one shard, and raises `InputError` unless it is whole
+Held = Sequence[tuple[str, list[str]]]  # each tar file, with its `recordings_in`
+ShardsOf = defaultdict[str, set[tuple[Path, int]]]  # for each recording, its manifest and its `shard_id` there
 
 _FIRST_SHARDS = 8
 _LONGEST_ENDING = tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE
@@ -102,13 +104,10 @@ def recordings_in(tar: str) -> list[str]:
         return [name.stem for name, has_header in members if has_header and name.suffix[1:].lower() in _AUDIO]
 
 
-def check_recordings(
-    dataset: Any, held: Sequence[tuple[str, list[str]]], manifests: Iterable[Any], *, every_row: bool = True
-) -> None:
+def check_recordings(dataset: Any, held: Held, manifests: Iterable[Any], *, every_row: bool = True) -> None:
     """For NeMo's own tarred datasets. The user may name only some of a manifest's shards, but each must be whole.
 
     Args:
-        held: each tar file, with its `recordings_in`.
         manifests: read only to find the shard of a recording that is missing.
         every_row: whether the dataset must also give each of its rows exactly once.
     """
@@ -122,23 +121,9 @@ def check_recordings(
         )
     if every_row and (segments := listed.keys() - found.keys() - missing):
         raise InputError(f"only lhotse reads a row such as {min(segments)}; set use_lhotse=true.")
-    if not missing:
-        return
-    shards_of, is_sample = _shards_by_recording(manifests), len(held) < len(tars_of(dataset))
-    lost_from = {shard: name for name in sorted(missing, reverse=True) for shard in shards_of[name]}
-    for tar, names in held:
-        own = {shard for name in names for shard in shards_of[name]}
-        if lost := [lost_from[shard] for shard in own & lost_from.keys()]:
-            raise InputError(f"{tar} lacks {min(lost)}, which its manifest lists; copy that shard again.")
-        is_foreign = not (is_sample or own or listed.keys() & names)
-        if is_foreign or not names:
-            raise InputError(f"{tar} holds no recording of its manifest; copy that shard again, or leave it out.")
-    if not is_sample and (unplaced := [name for name in missing if not shards_of[name]]):
-        raise InputError(
-            f"the tar files lack {len(unplaced):,} of the {len(listed):,} recordings in their manifest, such as "
-            f"{min(unplaced)}, whose row has no shard_id; see that every shard is named and whole."
-        )
-    if every_row:
+    if missing:
+        _check_named_shards(held, missing, _shards_by_recording(manifests), is_sample=len(held) < len(tars_of(dataset)))
+    if missing and every_row:
         warnings.warn(
             f"tarred_audio_filepaths names only some of the manifest's shards, so {len(listed) - len(missing):,} of "
             f"its {len(listed):,} recordings are read.",
@@ -153,9 +138,25 @@ def name_of(cut: Any) -> str:
     return f"{cut.id} of {shard}" if shard else str(cut.id)
 
 
-def _shards_by_recording(manifests: Iterable[Any]) -> defaultdict[str, set[tuple[Path, int]]]:
+def _check_named_shards(held: Held, missing: set[str], shards_of: ShardsOf, *, is_sample: bool) -> None:
+    """Raise unless each recording that is `missing` belongs to a shard that was not read."""
+    if not is_sample and (unplaced := [name for name in missing if not shards_of[name]]):
+        raise InputError(
+            f"the tar files lack {len(unplaced):,} of the recordings in their manifest, such as {min(unplaced)}, "
+            "whose row has no shard_id; see that every shard is named and whole."
+        )
+    lost_from = {shard: name for name in sorted(missing, reverse=True) for shard in shards_of[name]}
+    for tar, names in held:
+        own = {shard for name in names for shard in shards_of[name]}
+        if lost := [lost_from[shard] for shard in own & lost_from.keys()]:
+            raise InputError(f"{tar} lacks {min(lost)}, which its manifest lists; copy that shard again.")
+        if not names or not (own or is_sample):
+            raise InputError(f"{tar} holds no recording of its manifest; copy that shard again, or leave it out.")
+
+
+def _shards_by_recording(manifests: Iterable[Any]) -> ShardsOf:
     """Each manifest numbers its shards by itself, and two manifests may use one name."""
-    shards = defaultdict(set)
+    shards: ShardsOf = defaultdict(set)
     for manifest in filter(Path.is_file, map(Path, manifests)):
         for _, row in read_entries(manifest):
             if "shard_id" in row:

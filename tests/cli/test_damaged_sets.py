@@ -76,6 +76,9 @@ def test_some_of_a_manifests_shards_may_be_named_but_each_must_be_whole(nemo_ext
         validate(section)
     (shard := sets / "tarred/audio_2.tar").write_bytes(bytes(shard.stat().st_size))
     assert "audio_2.tar holds no recording" in nemo_ext("stats", "--config", config, status=2)
+    rows = read_entries(manifest := sets / "tarred/members.json")
+    write_entries(manifest, [{key: row[key] for key in row if key != "shard_id"} for row in rows])
+    assert "has no shard_id" in nemo_ext("stats", "--config", config, status=2)
 
 
 @pytest.mark.parametrize("form", ["tarred", "tarred, lhotse", "Shar audio"])

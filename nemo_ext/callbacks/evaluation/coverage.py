@@ -40,13 +40,13 @@ def _check_tarred(trainer: Trainer, dataset: Any) -> None:
     own = shards.tars_of(dataset)
     each_ranks = gathered(trainer, own)
     section = trainer.lightning_module.cfg.get("test_ds" if trainer.testing else "validation_ds")  # type: ignore[union-attr,operator]
-    is_replicated = bool(own) and all(tars == own for tars in each_ranks)
+    is_replicated = all(tars == own for tars in each_ranks)
     read = own if is_replicated else [tar for tars in each_ranks for tar in tars]
     is_limited = isinstance(trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches, int)
     for named in [] if is_replicated else _named_tars(section):
         dropped = named[len(named) - len(named) % trainer.world_size :]
         if dropped and set(named) - set(dropped) == set(read):
-            if not (is_limited and read):
+            if not is_limited:
                 raise refusal(
                     f"NeMo drops {', '.join(dropped)}, which is left of {len(named)} shards on {trainer.world_size} "
                     f"ranks; use a number of shards that divides by {trainer.world_size}, "
