@@ -97,7 +97,7 @@ def expand_paths(spelling: str | Path) -> Iterator[Path]:
     try:
         names = expand_sharded_filepaths(f"{{{spelling},}}")
     except ValueError:  # unbalanced braces
-        names = [spelling]
+        names = [str(spelling)]
     return map(from_home, filter(None, names))
 
 

@@ -77,7 +77,7 @@ def shar_fields(folder: Path) -> dict[str, list[Path]]:
     fields: dict[str, list[Path]] = {"cuts": []}
     for file in sorted([*folder.glob("[!.]*.jsonl*"), *folder.glob("[!.]*.tar*")]):
         fields.setdefault(file.name.partition(".")[0], []).append(file)
-    if numbers := [_number(file) for file in fields["cuts"]]:
+    if numbers := [_number(file) for files in fields.values() for file in files]:
         _check_numbers(fields, range(min(numbers), max(numbers) + 1))
         if min(numbers) > 0:
             warnings.warn(f"{folder} begins at shard {min(numbers)}, so it may be part of a set.", stacklevel=1)
