@@ -44,7 +44,8 @@ class Operator(Generic[Arguments, Result]):
         qualified, tags = f"nemo_ext::{name}", [torch.Tag.nondeterministic_seeded] if draws else []
         torch.library.define(qualified, schema or torch.library.infer_schema(run, mutates_args=()), tags=tags)
         torch.library.impl(qualified, "default", torch.compiler.disable(run))
-        torch.library.register_fake(qualified, allocate)
+        # `register_fake` looks its caller up among all loaded modules, which takes half a second once NeMo is loaded.
+        torch.library.impl(qualified, "Meta", allocate)
         if backward is not None:
             torch.library.register_autograd(qualified, backward.gradients, setup_context=backward.remember)
         self._registered = getattr(torch.ops.nemo_ext, name).default

@@ -97,10 +97,10 @@ class Guard:
         """Spare it the comparison of its plain definition, until something changes."""
         self._verdicts = {(self.checks.watch(module, *companions).signature, None, True): None}
 
-    def say_once(self, message: str, log: Callable[[str], None] = logging.warning) -> None:
+    def say_once(self, message: str, level: int = logging.WARNING) -> None:
         if message not in self._said:
             self._said.add(message)
-            log(f"nemo_ext: {message}")
+            inform(f"nemo_ext: {message}", level)
 
 
 class StandsIn:
@@ -213,8 +213,8 @@ class StandsIn:
     def report(self, reason: str | None) -> str | None:
         if reason and not torch.compiler.is_compiling():
             self.guard.was_called = True
-            log = inform if reason == NOTHING_TO_GAIN else logging.warning
-            self.guard.say_once(f"{type(self).__name__} runs stock's code, because {reason}.", log)
+            level = logging.INFO if reason == NOTHING_TO_GAIN else logging.WARNING
+            self.guard.say_once(f"{type(self).__name__} runs stock's code, because {reason}.", level)
         return reason
 
     def _call_reason(self, example: Tensor, is_too_small: bool) -> str | None:

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable
 from nemo.utils import logging
 
 from nemo_ext.errors import InputError
-from nemo_ext.switch.choices import Choices
+from nemo_ext.switch.choices import Choices, choices_from_environment
 
 
-def inform(message: str) -> None:
-    """Log it at the level of information, even inside `transcribe`, which shows only warnings."""
-    level = logging.get_verbosity()
-    with logging.temp_verbosity(logging.INFO if level == logging.WARNING else level):
-        logging.info(message)
+def inform(message: str, level: int = logging.INFO) -> None:
+    """`transcribe` and OOMptimizer silence NeMo's log, but whoever set the variable must hear what it did."""
+    verbosity = logging.get_verbosity()
+    with logging.temp_verbosity(verbosity if choices_from_environment() is None else min(verbosity, logging.INFO)):
+        (logging.info if level == logging.INFO else logging.warning)(message)
 
 
 class Outcomes:

@@ -92,6 +92,8 @@ class PaddingReaders:
 
     def _changed_head(self, model: nn.Module) -> str | None:
         heads = {f"model.{name}": part for name, part in model.named_children() if name in _HEADS}
+        if "model.joint" in heads:
+            del heads["model.decoder"]  # A transducer's sees only the transcripts.
         if self._heads is None or self._heads[0] != heads or self._heads[1].has_changed():
             metrics = {
                 name for part in heads.values() for name, each in part.named_children() if isinstance(each, Metric)

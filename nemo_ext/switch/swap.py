@@ -10,7 +10,7 @@ from torch import nn
 
 from nemo_ext.replacements import REPLACEMENTS, Options, Replacement
 from nemo_ext.switch.first_call import decided
-from nemo_ext.switch.guard import StandsIn, shallow_copy
+from nemo_ext.switch.guard import StandsIn
 from nemo_ext.switch.outcomes import Outcomes
 from nemo_ext.switch.padding import head_reason
 from nemo_ext.switch.watch import full_name
@@ -61,15 +61,17 @@ def class_reason(model: Any, row: Replacement) -> str | None:
 def unchanged_on_error(model: Any) -> Iterator[None]:
     modules = [getattr(model, row.attribute, None) for row in REPLACEMENTS]
     parts = [part for each in modules if isinstance(each, nn.Module) for part in (each, *each.children())]
-    before = [(part, shallow_copy(part)) for part in parts]
+    classes = [(part, type(part)) for part in parts]
+    tables: list[Any] = [table for part in parts for table in (vars(part), part._modules, part._buffers)]
+    contents = [dict(table) for table in tables]
     try:
         yield
     except BaseException:
-        for part, twin in before:
-            tables = {name: value for name, value in vars(part).items() if "hook" in name or "compiled" in name}
-            part.__class__ = type(twin)
-            vars(part).clear()
-            vars(part).update(vars(twin) | tables)  # A hook's handle refers to its table.
+        for part, kind in classes:
+            part.__class__ = kind
+        for table, content in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(content)
         raise
 
 

@@ -43,6 +43,7 @@ class Watch:
         self._names = {"forward", "__call__"}
         for kind in {type(module) for root in roots.values() for module in root.modules()}:
             self._code[kind] = self._read_code(kind)
+        self._foreign_code = {kind: _foreign_code(kind, code) for kind, code in self._code.items()}
         self._names -= {*live, *_NO_SETTINGS}
         self.parts = {path: part for name, root in roots.items() for path, part in self._walk(name, root)}
         self._modules = list(self.parts.values())
@@ -141,11 +142,7 @@ class Watch:
             is_method = callable(getattr(kind, name, None))
             if is_method and (path or name != "forward") and not _wraps_only(vars(module)[name], getattr(kind, name)):
                 return f"{prefix}{name} has been replaced"
-        # The `forward` of a user's subclass of ours is what has called ours.
-        own = [full_name(base) for base in kind.__mro__ if base.__module__.partition(".")[0] not in _STOCK_PACKAGES]
-        callers = [f"{base}.{name}" for base in own for name in ("forward", "__call__")]
-        replaced = (name for name, value in self._code[kind].items() if name not in callers and is_foreign(value))
-        return next((f"{name} is not stock's code" for name in replaced), None)
+        return self._foreign_code[kind]
 
 
 class _Cells:
@@ -182,6 +179,14 @@ def is_foreign(method: Any) -> bool:
     layers = _layers(method)
     layers += [layer._self_wrapper for layer in layers if hasattr(layer, "_self_wrapper")]  # wrapt's proxies
     return any(callable(layer) and _home(layer) not in _STOCK_PACKAGES for layer in layers)
+
+
+def _foreign_code(kind: type, code: Mapping[str, Any]) -> str | None:
+    # The `forward` of a user's subclass of ours is what has called ours.
+    own = [full_name(base) for base in kind.__mro__ if base.__module__.partition(".")[0] not in _STOCK_PACKAGES]
+    callers = [f"{base}.{name}" for base in own for name in ("forward", "__call__")]
+    replaced = (name for name, value in code.items() if name not in callers and is_foreign(value))
+    return next((f"{name} is not stock's code" for name in replaced), None)
 
 
 def _wraps_only(value: Any, method: Any) -> bool:

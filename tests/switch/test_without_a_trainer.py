@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
+from nemo.utils import logging
 
 from nemo_ext import Accelerate
 from nemo_ext.switch.guard import Guard
+from tests.support.logs import nemo_log
 from tests.support.tiny_asr import build_model
 from tests.switch.jobs import (
     MASKS,
@@ -134,6 +136,12 @@ def test_one_short_file_compares_and_compiles_nothing(monkeypatch):
         assert our_modules(model) == {"front_end", "encoder"} and not passes
         monkeypatch.delattr(torch.autograd, "grad")  # Inference checks the forward pass alone.
         assert [each.text for each in model.transcribe(audio, verbose=False)] == expected and len(passes) == 1
+
+
+def test_the_table_is_logged_though_the_script_silences_nemo():
+    with the_variable(), nemo_log() as lines, logging.temp_verbosity(logging.CRITICAL):
+        train_by_hand(build_model("ctc"), 1)
+    assert turned_on("\n".join(lines)) == {"front_end", "encoder"}
 
 
 def test_a_copy_and_a_new_joint_are_swapped_at_their_own_first_call():

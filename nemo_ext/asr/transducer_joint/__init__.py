@@ -106,6 +106,7 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
         if not _STEP.fullmatch(f"{frame.f_globals.get('__name__')} {frame.f_code.co_name}"):
             return not self._was_stocks
         model: Any = caller_of(frame)
+        self.guard.notes["was asked"] = True
         if self._was_stocks and (has_hooks(self) or "forward" in vars(self) or self._compiled_call_impl):
             return not self.report("it is hooked, wrapped or compiled, by code that expects logits")
         if self._fallback_reason(next(self.parameters()), model.loss):
@@ -158,7 +159,8 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
         if self.is_switched:
             is_fused = self._fuse_loss_wer and self._fused_batch_size and self.loss is not None and self.wer is not None
             if not (is_whole and (is_fused or "lent" in self.guard.notes)) or (is_fused and self.yields_to_compiler()):
-                self.report(None if is_whole or not self.training else "the script asks it for the logits")
+                if self.training and not is_whole and "was asked" not in self.guard.notes:
+                    self.report("the script asks it for the logits")
                 return self._stock_step(batch, compute_wer, keep_hypotheses, **newer)
         elif transcripts is None:
             return self._logits(encoder_outputs, decoder_outputs)
