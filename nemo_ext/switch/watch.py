@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from operator import getitem, itemgetter
+from operator import getitem
 from types import CodeType
 from typing import Any
 
@@ -37,7 +37,7 @@ class Watch:
     """
 
     def __init__(self, roots: Mapping[str, nn.Module], live: Collection[str] = ()) -> None:
-        self._values, self._tensors = _Cells(), _Cells()
+        self._values, self._tensors, self._hooks = _Cells(), _Cells(), _Cells()
         self._tables: list[Any] = []
         self._code: dict[type, dict[str, Any]] = {}
         self._names = {"forward", "__call__"}
@@ -47,12 +47,11 @@ class Watch:
         self._names -= {*live, *_NO_SETTINGS}
         self.parts = {path: part for name, root in roots.items() for path, part in self._walk(name, root)}
         self._modules = list(self.parts.values())
-        self._attributes = list(map(vars, self._modules))
         self._settings = {module: self._record(module) for module in self._modules}
         self.customisation = next(filter(None, (self._customisation(*each) for each in self.parts.items())), None)
         self.signature = hash(tuple(map(self.describe, roots.values())))
-        self._state, self._hooks = self._read(), self._read_hooks()
-        self._next_hook = RemovableHandle.next_id
+        self._state, self._hook_counts = self._read(), self._count_hooks()
+        self._next_hook, self._has_hooks = RemovableHandle.next_id, any(self._hook_counts)
 
     def has_changed(self) -> bool:
         """A few passes in C over flat lists, with no Python for each module."""
@@ -61,10 +60,10 @@ class Watch:
                 return True
         except (KeyError, RuntimeError, ValueError):  # It is gone, or is now an array.
             return True
-        if self._next_hook == RemovableHandle.next_id and not self._hooks:  # Torch numbers every hook.
+        if self._next_hook == RemovableHandle.next_id and not self._has_hooks:  # Torch numbers every hook.
             return False
         self._next_hook = RemovableHandle.next_id
-        return self._read_hooks() != self._hooks
+        return self._count_hooks() != self._hook_counts
 
     def describe(self, module: nn.Module) -> tuple[Any, ...]:
         """The structure of a watched module, without its weights."""
@@ -75,10 +74,9 @@ class Watch:
         types = list(map(type, self._modules)), list(map(type, self._tensors.read()))
         return [*types, list(map(len, self._tables)), list(self._values.read())]
 
-    def _read_hooks(self) -> list[int]:
-        """Their numbers. The tables are looked up afresh, since scripts clear hooks by replacing them."""
-        hooked = filter(any, map(itemgetter(*HOOKS), self._attributes))
-        return [key for tables in hooked for table in tables for key in table]
+    def _count_hooks(self) -> list[int]:
+        """The tables are looked up afresh, since scripts clear hooks by replacing them."""
+        return list(map(len, self._hooks.read()))
 
     def _read_code(self, kind: type) -> dict[str, Any]:
         """The methods and global functions that a call of `kind` can reach, by their full names."""
@@ -123,6 +121,8 @@ class Watch:
             self._values.add(module._modules, name)
         if module._modules:
             self._values.add(own, "_modules")  # Deleting from a list of modules makes a new table.
+        for name in HOOKS:
+            self._hooks.add(own, name)
         tensors = [
             self._tensors.add(table, name) is None for table in (module._parameters, module._buffers) for name in table
         ]
