@@ -86,6 +86,9 @@ def _swap_those_that_fit(model: ModelPT, modules: str | Sequence[str], options: 
     outcomes = Outcomes(required=set(names) - {ALL})
     for row in set(REPLACEMENTS) - set(wanted):
         outcomes.leave_off(row.feature, "not asked for")
+    for row in wanted:  # Only a module in its usual place has a section of the config.
+        if not isinstance(getattr(model, row.attribute, None), row.stock_class()):
+            outcomes.skip(row.feature, str(class_reason(model, row)))
     swap_modules(model, outcomes, dict.fromkeys(BY_FEATURE, options), backward=True)
     outcomes.log(BY_FEATURE)
     return [row for row in wanted if isinstance(getattr(model, row.attribute, None), StandsIn)]

@@ -65,12 +65,12 @@ class _SwapsWhenCalled:
 
 
 def _holder(module: Any, row: Replacement) -> Any:
-    """The NeMo model whose method is calling its own `module`."""
+    """The model whose method is calling its own `module`."""
     frame: Any = sys._getframe(2)
     for _ in range(_FRAMES_TO_THE_MODEL):
         owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        if isinstance(owner, sys.modules["nemo.core"].ModelPT) and owner._modules.get(row.attribute) is module:
-            return owner
+        if isinstance(owner, torch.nn.Module) and module in owner._modules.values():
+            return owner if row.feature == "encoder" or owner._modules.get(row.attribute) is module else None
         if (frame := frame.f_back) is None:
             break
     return None

@@ -1,10 +1,12 @@
 """The one swap: each module that fits gets our class in place, so whatever holds it keeps working."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from nemo.core.classes.mixins.adapter_mixins import get_registered_adapter
 from nemo.utils import logging
 from torch import nn
 
@@ -12,7 +14,7 @@ from nemo_ext.replacements import REPLACEMENTS, Options, Replacement
 from nemo_ext.switch.first_call import decided
 from nemo_ext.switch.guard import StandsIn
 from nemo_ext.switch.outcomes import Outcomes
-from nemo_ext.switch.padding import head_reason
+from nemo_ext.switch.padding import has_known_heads, mixing_head_reason
 from nemo_ext.switch.watch import full_name
 
 
@@ -23,28 +25,54 @@ def swap_modules(model: Any, outcomes: Outcomes, options: Mapping[str, Options],
         backward: whether the comparison with stock covers gradients. With None it waits for the first call that needs
             it, so a job that has nothing to gain pays nothing.
     """
-    rows = [row for row in REPLACEMENTS if outcomes.undecided([row.feature])]
     with unchanged_on_error(model):
         for row in REPLACEMENTS:
-            module, chosen = getattr(model, row.attribute, None), options.get(row.feature, {})
-            if isinstance(module, StandsIn) and not module.is_switched:
-                module.set_options(chosen if row in rows else {})
-                outcomes.turn_on(row.feature, "already in the model")
-            elif row in rows and (reason := swap_module(model, row, chosen, backward)):
-                outcomes.skip(row.feature, reason)
-            elif row in rows:
-                notes = [row.name, *(f"{name}={value}" for name, value in chosen.items()), module.note()]  # type: ignore[union-attr]
-                outcomes.turn_on(row.feature, ", ".join(filter(None, notes)))
-            if isinstance(module, nn.Module) and (row in rows or isinstance(module, StandsIn)):
-                decided[module] = type(module)
+            is_open, chosen = outcomes.undecided([row.feature]), options.get(row.feature, {})
+            notes, reasons = [], []
+            for holder, place in places(model, row):
+                module = getattr(holder, place.attribute, None)
+                if isinstance(module, StandsIn) and not module.is_switched:
+                    module.set_options(chosen if is_open else {})
+                    notes.append("already in the model")
+                elif not is_open:
+                    continue
+                elif reason := swap_module(holder, place, chosen, backward):
+                    reasons.append(reason)
+                else:
+                    notes += [row.name, *(f"{name}={value}" for name, value in chosen.items()), _note(holder, place)]
+                if isinstance(module, nn.Module):
+                    decided[module] = type(module)
+            if notes:
+                outcomes.turn_on(row.feature, ", ".join(dict.fromkeys(filter(None, notes))))
+            elif reasons:
+                outcomes.skip(row.feature, reasons[0])
+
+
+def places(model: Any, row: Replacement) -> list[tuple[Any, Replacement]]:
+    """Each holder of the row's module, with the row under that holder's name for it.
+
+    A model that has no Conformer as its `encoder` may hold some elsewhere. Frozen models are teachers or judges.
+    """
+    stock_class = row.stock_class()
+    if row.feature != "encoder" or isinstance(getattr(model, row.attribute, None), stock_class):
+        return [(model, row)]
+    found = [
+        (holder, dataclasses.replace(row, attribute=name))
+        for holder in model.modules()
+        for name, child in holder.named_children()
+        if isinstance(child, stock_class)
+        and (holder is model or any(each.requires_grad for each in holder.parameters()))
+    ]
+    return found or [(model, row)]
 
 
 def keep_stock(model: Any, row: Replacement) -> None:
     """Leave a module stock's for good, going back if the switch has swapped it."""
-    if isinstance(module := getattr(model, row.attribute, None), nn.Module):
-        if isinstance(module, StandsIn) and module.is_switched:
-            module.go_back()
-        decided[module] = type(module)
+    for holder, place in places(model, row):
+        if isinstance(module := getattr(holder, place.attribute, None), nn.Module):
+            if isinstance(module, StandsIn) and module.is_switched:
+                module.go_back()
+            decided[module] = type(module)
 
 
 def class_reason(model: Any, row: Replacement) -> str | None:
@@ -52,14 +80,15 @@ def class_reason(model: Any, row: Replacement) -> str | None:
     module, stock_class = getattr(model, row.attribute, None), row.stock_class()
     if module is None:
         return f"the model has no {row.attribute}"
-    if type(module) is not stock_class and not isinstance(module, StandsIn):
+    with_adapters = getattr(get_registered_adapter(stock_class), "adapter_class", None)
+    if type(module) not in (stock_class, with_adapters) and not isinstance(module, StandsIn):
         return f"model.{row.attribute} is a {full_name(type(module))}, not NeMo's {stock_class.__name__}"
     return f"model.{row.attribute}.forward has been replaced" if "forward" in vars(module) else None
 
 
 @contextmanager
 def unchanged_on_error(model: Any) -> Iterator[None]:
-    modules = [getattr(model, row.attribute, None) for row in REPLACEMENTS]
+    modules = [getattr(holder, place.attribute, None) for row in REPLACEMENTS for holder, place in places(model, row)]
     parts = [part for each in modules if isinstance(each, nn.Module) for part in (each, *each.children())]
     classes = [(part, type(part)) for part in parts]
     tables: list[Any] = [table for part in parts for table in (vars(part), part._modules, part._buffers)]
@@ -77,7 +106,7 @@ def unchanged_on_error(model: Any) -> Iterator[None]:
 
 def swap_module(model: Any, row: Replacement, options: Options, backward: bool | None) -> str | None:
     """None if the module is now ours, or why it is stock's."""
-    if reason := class_reason(model, row) or (head_reason(model) if row.feature == "encoder" else None):
+    if reason := class_reason(model, row) or (mixing_head_reason(model) if row.feature == "encoder" else None):
         keep_stock(model, row)
         return reason
     module = getattr(model, row.attribute)
@@ -94,6 +123,12 @@ def swap_module(model: Any, row: Replacement, options: Options, backward: bool |
     if reason:
         module.go_back()
     return reason
+
+
+def _note(model: Any, row: Replacement) -> str:
+    if row.feature == "encoder" and not has_known_heads(model):
+        return "on padded batches only once a step shows that this model ignores padded frames"
+    return getattr(model, row.attribute).note()
 
 
 def _device_of(model: nn.Module) -> torch.device:

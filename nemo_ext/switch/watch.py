@@ -13,6 +13,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+PEFT_STATE = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")
 _GLOBAL_HOOKS = [f"_global{name}" for name in HOOKS]
 _PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor, type(None))
 _STOCK_PACKAGES = ("nemo", "torch", "lightning", "nemo_ext", "builtins", "contextlib")
@@ -29,6 +30,7 @@ class Watch:
     Args:
         roots: by name. The one named "" is ours, so its hooks and the methods that wrap its `forward` do run.
         live: names to leave out: settings that our code reads afresh at each call, and children that it calls.
+        serves_peft: whether peft's classes count as stock's.
 
     Attributes:
         parts: the roots and the modules under them, by their dotted names.
@@ -36,14 +38,15 @@ class Watch:
         signature: equal for two records of modules that compute the same function of their weights.
     """
 
-    def __init__(self, roots: Mapping[str, nn.Module], live: Collection[str] = ()) -> None:
-        self._values, self._tensors, self._hooks = _Cells(), _Cells(), _Cells()
+    def __init__(self, roots: Mapping[str, nn.Module], live: Collection[str] = (), serves_peft: bool = False) -> None:
+        self._packages = (*_STOCK_PACKAGES, "peft") if serves_peft else _STOCK_PACKAGES
+        self._values, self._tensors, self._children, self._hooks = _Cells(), _Cells(), _Cells(), _Cells()
         self._tables: list[Any] = []
         self._code: dict[type, dict[str, Any]] = {}
         self._names = {"forward", "__call__"}
         for kind in {type(module) for root in roots.values() for module in root.modules()}:
             self._code[kind] = self._read_code(kind)
-        self._foreign_code = {kind: _foreign_code(kind, code) for kind, code in self._code.items()}
+        self._foreign_code = {kind: _foreign_code(kind, code, self._packages) for kind, code in self._code.items()}
         self._names -= {*live, *_NO_SETTINGS}
         self.parts = {path: part for name, root in roots.items() for path, part in self._walk(name, root)}
         self._modules = list(self.parts.values())
@@ -51,6 +54,7 @@ class Watch:
         self.customisation = next(filter(None, (self._customisation(*each) for each in self.parts.items())), None)
         self.signature = hash(tuple(map(self.describe, roots.values())))
         self._state, self._hook_counts = self._read(), self._count_hooks()
+        self._state[0] = list(map(dict, self._state[0]))
         self._next_hook, self._has_hooks = RemovableHandle.next_id, any(self._hook_counts)
 
     def has_changed(self) -> bool:
@@ -72,7 +76,7 @@ class Watch:
 
     def _read(self) -> list[list[Any]]:
         types = list(map(type, self._modules)), list(map(type, self._tensors.read()))
-        return [*types, list(map(len, self._tables)), list(self._values.read())]
+        return [list(self._children.read()), *types, list(map(len, self._tables)), list(self._values.read())]
 
     def _count_hooks(self) -> list[int]:
         """The tables are looked up afresh, since scripts clear hooks by replacing them."""
@@ -111,16 +115,16 @@ class Watch:
     def _walk(self, path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield path, module
         for name, child in module._modules.items():
-            if child is not None and (name in self._names or isinstance(module, nn.Sequential | nn.ModuleList)):
+            if child is not None and (
+                name in self._names or isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+            ):
                 yield from self._walk(f"{path}.{name}".lstrip("."), child)
 
     def _record(self, module: nn.Module) -> tuple[Any, ...]:
         own = vars(module)
-        self._tables += [own, module._modules] if module._modules else [own]
-        for name in (*module._modules,):
-            self._values.add(module._modules, name)
-        if module._modules:
-            self._values.add(own, "_modules")  # Deleting from a list of modules makes a new table.
+        self._tables.append(own)
+        if module._modules or isinstance(module, nn.ModuleDict):
+            self._children.add(own, "_modules")
         for name in HOOKS:
             self._hooks.add(own, name)
         tensors = [
@@ -131,7 +135,7 @@ class Watch:
 
     def _customisation(self, path: str, module: nn.Module) -> str | None:
         kind, prefix = type(module), f"{path}." if path else ""
-        if path and kind.__module__.partition(".")[0] not in _STOCK_PACKAGES:
+        if path and kind.__module__.partition(".")[0] not in self._packages:
             return f"{path} is a {full_name(kind)}"
         if path and has_hooks(module):
             return f"{path} has a hook, which ours would not call as stock does"
@@ -174,18 +178,18 @@ def full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def is_foreign(method: Any) -> bool:
+def is_foreign(method: Any, packages: Collection[str] = _STOCK_PACKAGES) -> bool:
     """Whether any of it, or of its decorators, was written outside NeMo, torch and this package."""
     layers = _layers(method)
     layers += [layer._self_wrapper for layer in layers if hasattr(layer, "_self_wrapper")]  # wrapt's proxies
-    return any(callable(layer) and _home(layer) not in _STOCK_PACKAGES for layer in layers)
+    return any(callable(layer) and _home(layer) not in packages for layer in layers)
 
 
-def _foreign_code(kind: type, code: Mapping[str, Any]) -> str | None:
+def _foreign_code(kind: type, code: Mapping[str, Any], packages: Collection[str]) -> str | None:
     # The `forward` of a user's subclass of ours is what has called ours.
-    own = [full_name(base) for base in kind.__mro__ if base.__module__.partition(".")[0] not in _STOCK_PACKAGES]
+    own = [full_name(base) for base in kind.__mro__ if base.__module__.partition(".")[0] not in packages]
     callers = [f"{base}.{name}" for base in own for name in ("forward", "__call__")]
-    replaced = (name for name, value in code.items() if name not in callers and is_foreign(value))
+    replaced = (name for name, value in code.items() if name not in callers and is_foreign(value, packages))
     return next((f"{name} is not stock's code" for name in replaced), None)
 
 

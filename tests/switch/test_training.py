@@ -4,7 +4,7 @@ import itertools
 import lightning.pytorch as pl
 import pytest
 import torch
-from nemo.collections.asr.models import ASRModel, EncDecCTCModel
+from nemo.collections.asr.models import ASRModel
 from nemo.collections.asr.modules import ConformerEncoder
 
 import nemo_ext
@@ -80,21 +80,8 @@ def test_what_a_run_saves_is_stocks_and_resumes_either_way(corpus, tmp_path):
     assert len(resumed[0]) == 6 and resumed[1] == pytest.approx(resumed[0], rel=1e-4)
 
 
-class Pooling(EncDecCTCModel):
-    def forward(self, *args, **kwargs):
-        return super().forward(*args, **kwargs)
-
-
 def with_an_lstm_head(model):
     model.decoder = model.from_config_dict(LSTM_HEAD)
-
-
-def with_a_second_head(model):
-    model.language_head = torch.nn.Linear(WIDTH, 2)
-
-
-def with_its_own_forward(model):
-    model.__class__ = Pooling
 
 
 def with_a_hook(model):
@@ -105,8 +92,6 @@ def with_a_hook(model):
     ("change", "reason"),
     [
         (with_an_lstm_head, "LSTMDecoder may read padded frames"),
-        (with_a_second_head, "language_head may read padded frames"),
-        (with_its_own_forward, "forward of its own"),
         (with_a_hook, "layers.0 has a hook"),
     ],
 )

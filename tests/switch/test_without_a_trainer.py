@@ -58,7 +58,7 @@ def test_a_plain_loop_that_reads_padded_frames_keeps_stocks_encoder():
     (expected, _), (losses, passes), log = on_stock_and_switched(
         plain_loop(lambda _, scores, *__: scores.square().mean())
     )
-    assert losses == pytest.approx(expected, rel=1e-5) and passes == 0 and "loss reads padded frames" in log
+    assert losses == pytest.approx(expected, rel=1e-5) and passes == 0 and "the loss reads padded frames" in log
 
 
 def test_a_plain_loops_teacher_keeps_its_padded_frames():

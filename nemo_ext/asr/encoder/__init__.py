@@ -6,6 +6,7 @@ from typing import Any
 from nemo.collections.asr.modules.conformer_encoder import ConformerEncoderAdapter
 
 from nemo_ext.asr.encoder import switched
+from nemo_ext.ops.activation_budget import Recompute
 
 
 class _CountsTheSwitchedClass(ABCMeta):
@@ -21,24 +22,35 @@ class PackedConformerEncoder(
 ):
     """`ConformerEncoder` without the work on padding, with the same arguments, state dict, outputs and gradients.
 
-    Padded output frames are zero. What the packed path does not serve runs stock's code, and the log says why, once.
+    Padded output frames are zero, unless a model may read them. That, and whatever else the packed path does not
+    serve, runs stock's code, and the log says why, once.
 
     Args:
         backend: `auto` is `triton` on CUDA and `numba` on a CPU. Naming either makes it an error if its kernels cannot
             run; `triton` also takes CPU tensors under `TRITON_INTERPRET=1`. `torch` is the plain definition.
-        recompute: keep only each layer's input, and run the layer again in the backward pass.
+        recompute: keep only each layer's input, and run the layer again in the backward pass. `auto` does that for just
+            enough layers to stay within `activation_budget`.
+        activation_budget: such as `30GiB`; by default, what the device has free.
 
     Example:
         encoder = PackedConformerEncoder(feat_in=80, n_layers=17, d_model=512, n_heads=8)
         encoded, encoded_length = encoder(audio_signal=features, length=frames)
     """
 
-    def __init__(self, *args: Any, backend: str = "auto", recompute: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        backend: str = "auto",
+        recompute: Recompute = False,
+        activation_budget: str | int | None = None,
+        **kwargs: Any,
+    ) -> None:
         # Stock's arguments pass through unnamed, since they differ between releases of NeMo.
-        self.check_options({"backend": backend, "recompute": recompute})
         super().__init__(*args, **kwargs)
-        self.backend, self.recompute = backend, recompute
+        self.set_options({"backend": backend, "recompute": recompute, "activation_budget": activation_budget})
 
     @classmethod
     def take_over(cls, module: Any) -> Any:
+        if isinstance(module, ConformerEncoderAdapter):
+            return super().take_over(module)
         return switched.PackedConformerEncoder.take_over(module)

@@ -8,7 +8,8 @@ from nemo.core.classes.common import typecheck
 from torch import Tensor
 
 from nemo_ext.asr.encoder import packed_pass
-from nemo_ext.checks import check_flag, check_names
+from nemo_ext.checks import check_names
+from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.operator import is_exporting
 from nemo_ext.replacements import BY_FEATURE, Options
@@ -22,15 +23,16 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
 
     _meta_base_class = ConformerEncoder
     checks = encoder_checks
-    OWN_ATTRIBUTES = ("backend", "recompute")
+    OWN_ATTRIBUTES = ("backend", "recompute", "activation_budget")
     IS_ALWAYS_COMPARED = True
-    recompute = False
+    recompute: Recompute = False
+    activation_budget: str | int | None = None
 
     @classmethod
     def check_options(cls, options: Options) -> None:
         check_names(cls.__name__, options, cls.OWN_ATTRIBUTES)
         check_backend(options.get("backend", "auto"))
-        check_flag("recompute", options.get("recompute", False))
+        ActivationBudget.from_options(options.get("recompute", False), options.get("activation_budget"))
 
     def make_own(self) -> None:
         super().make_own()
@@ -51,12 +53,12 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
         """`[batch, mels, time]` and its lengths to `[batch, width, frames]` and its lengths."""
         if cache_last_channel is not None:
             self.report("it was given a streaming cache")
-        elif bypass_pre_encode:
-            self.report("it was given frames that are already subsampled")
         elif is_exporting():
             self.report(EXPORT)
-        elif not self.yields_to_compiler() and (packed := self._encode(audio_signal, length, newer)) is not None:
-            return packed
+        elif not self.yields_to_compiler():
+            packed = self._encode(audio_signal, length, bypass_pre_encode, newer)
+            if packed is not None:
+                return packed
         encoded = self.stock_forward(
             audio_signal=audio_signal,
             length=length,
@@ -79,25 +81,29 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
 
     # The layout depends on the lengths' values, so a compiler would build a graph for every batch.
     @torch.compiler.disable
-    def _encode(self, features: Tensor, length: Tensor | None, newer: Options) -> tuple[Tensor, Tensor] | None:
+    def _encode(self, features: Tensor, length: Tensor | None, is_subsampled: bool, newer: Options) -> Any:
         """None if stock's code must run."""
-        is_too_small = len(features) == 1 and not torch.is_grad_enabled()
-        if self.report(self._input_reason(features, newer)) or self.fallback_reason(
-            features, is_too_small=is_too_small
-        ):
+        is_long = self.self_attention_model == "rel_pos_local_attn"  # Its one recording gains too.
+        is_too_small = len(features) == 1 and not (torch.is_grad_enabled() or is_long)
+        if self.report(self._input_reason(features, is_subsampled, newer)):
             return None
-        readers = self.guard.notes.setdefault("readers", PaddingReaders()) if self.is_switched else None
-        if readers and self.report(readers.reason(self, features, length)):
+        if self.fallback_reason(features, is_too_small=is_too_small):
             return None
-        encoded = self.packed_pass(self, features, length, backend=self.backend, recompute=self.recompute)
-        if readers:
-            readers.observe(*encoded)
+        if "readers" not in self.guard.notes:
+            self.guard.notes["readers"] = PaddingReaders()
+        readers, time = self.guard.notes["readers"], features.shape[1 if is_subsampled else 2]
+        if self.report(self.checks.adapter_strategy_reason(self) or readers.reason(self, time, length)):
+            return None
+        options = {name: getattr(self, name) for name in self.OWN_ATTRIBUTES}
+        encoded = self.packed_pass(self, features, length, bypass_pre_encode=is_subsampled, **options)
+        readers.observe(*encoded)
         return encoded
 
-    def _input_reason(self, features: Tensor, newer: Options) -> str | None:
+    def _input_reason(self, features: Tensor, is_subsampled: bool, newer: Options) -> str | None:
         if unknown := newer_arguments(ConformerEncoder.forward, newer):
             return f"it does not know the argument {', '.join(unknown)}"
-        if features.dim() != 3 or features.shape[1] != self._feat_in or not features.numel():
+        axis, width = (2, self.d_model) if is_subsampled else (1, self._feat_in)
+        if features.dim() != 3 or features.shape[axis] != width or not features.numel():
             return f"the input's shape is {tuple(features.shape)}"
         if features.is_cuda and torch.cuda.is_current_stream_capturing():
             return "a CUDA graph cannot depend on the lengths"

@@ -18,7 +18,7 @@ from nemo_ext.ops.transducer import OP
 from nemo_ext.ops.transducer.settings import Floors, LossSettings
 from nemo_ext.switch.checks.rounding import GRADIENT, copy_for_comparing, expect_same, has_coarse_products
 from nemo_ext.switch.guard import shallow_copy, stock_twin
-from nemo_ext.switch.watch import Watch, full_name
+from nemo_ext.switch.watch import PEFT_STATE, Watch, full_name
 
 _KNOWN_LOSSES = (RNNTLossNumba, TDTLossNumba, RNNTLossPytorch, TDTLossPytorch)
 _TOKENS = (2, 1)
@@ -32,7 +32,7 @@ def watch(joint: Any, loss: Any) -> Watch:
     """The projections are called, but on packed frames, which only a joint that the user named may do to any layer."""
     losses = {"the loss": loss, "the loss's kernel": getattr(loss, "_loss", None)}
     roots = {"": joint} | {name: each for name, each in losses.items() if isinstance(each, nn.Module)}
-    return Watch(roots, _LIVE if joint.is_switched else (*_LIVE, "enc", "pred"))
+    return Watch(roots, (*_LIVE, *PEFT_STATE, *(() if joint.is_switched else ("enc", "pred"))), serves_peft=True)
 
 
 def unsupported_reason(joint: Any, watch: Watch, loss: Any) -> str | None:

@@ -62,6 +62,10 @@ def copy_for_comparing(module: Module, dtype: torch.dtype = torch.float32) -> Mo
         new.__class__ = nn.BatchNorm1d  # type: ignore[assignment]
     # A model with this name has asked for no layer's output.
     vars(new).update(model_guid=__name__, **{name: 0.0 for name in ("p", "dropout_rate") if name in vars(new)})
+    if "_disable_adapters" in vars(new):  # Peft would take a merged adapter out of the weights, which are shared.
+        vars(new)["_disable_adapters"] = False
+    if hasattr(strategy := vars(new).get("adapter_strategy"), "stochastic_depth"):
+        vars(new)["adapter_strategy"] = type(strategy)()
     return new
 
 

@@ -55,32 +55,28 @@ def test_a_saved_model_restores_as_ours_and_converts_to_stock(tmp_path):
     assert_same(converted.state_dict(), restored.state_dict(), tolerance=0)
 
 
-def test_changing_the_attention_model_moves_between_the_paths():
+def test_changing_the_attention_model_keeps_the_packed_path():
     sizes = {"dropout_emb": 0.0, "d_model": WIDTH}
     models = [model_with(kind, encoder=sizes).eval() for kind in ("ours", "stock")]
     batch = features_for(models[0].encoder, [90, 31])
-    for attention, context, fallbacks in (
-        ("rel_pos", [4, 2], 0),
-        ("rel_pos_local_attn", [4, 4], 1),
-        ("abs_pos", [-1, -1], 0),
-    ):
+    for attention, context in (("rel_pos", [4, 2]), ("rel_pos_local_attn", [4, 4]), ("abs_pos", [-1, -1])):
         outputs = []
         with nemo_log() as lines:
             for model in models:
                 model.change_attention_model(attention, context)
                 outputs.append(valid_part(*model.eval().encoder(audio_signal=batch[0], length=batch[1])))
         assert_same(*outputs, tolerance=1e-4)
-        assert sum("runs stock's code" in line for line in lines) == fallbacks
+        assert not any("runs stock's code" in line for line in lines)
 
 
-def test_an_adapter_can_be_added_and_runs_stocks_code():
+def test_an_adapter_can_be_added_and_runs_packed():
     model = model_with("ours")
     model.replace_adapter_compatible_modules()
     target = "nemo.collections.common.parts.adapter_modules.LinearAdapter"
     model.add_adapter("encoder:extra", {"_target_": target, "in_features": WIDTH, "dim": 4})
     with nemo_log() as lines:
         gradients = step(model.encoder, *features_for(model.encoder, [50, 9]))
-    assert "it has adapters" in lines[0]
+    assert not any("stock's code" in line for line in lines)
     assert any("adapter" in name and gradient.any() for name, gradient in gradients.items())
 
 

@@ -133,7 +133,11 @@ def with_foreign_layer(encoder):
 @pytest.mark.parametrize(
     ("options", "change", "reason"),
     [
-        ({"self_attention_model": "rel_pos_local_attn", "att_context_size": [4, 4]}, None, "rel_pos_local_attn"),
+        (
+            {"self_attention_model": "rel_pos_local_attn", "att_context_size": [4, 4], "global_tokens": 1},
+            None,
+            "global",
+        ),
         (
             {"subsampling": "stacking"},
             None,

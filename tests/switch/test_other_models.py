@@ -1,0 +1,192 @@
+"""Adapters, LoRA, local attention, Sortformer and heads of any kind, under the switch."""
+
+import pytest
+import torch
+from nemo.collections.asr.models import ASRModel, EncDecCTCModel, SortformerEncLabelModel
+from nemo.collections.asr.modules import ConformerEncoder
+from nemo.core.classes.mixins import AccessMixin
+from omegaconf import OmegaConf
+from torch import nn
+
+from tests.asr.encoder.pairs import SMALL, with_lora
+from tests.support.tiny_asr import WIDTH, build_model
+from tests.switch.jobs import (
+    as_if_built_by,
+    batch_of,
+    on_stock_and_switched,
+    packed_passes,
+    train_by_hand,
+    turned_on,
+)
+from tests.switch.test_changes import ADAPTER, assert_same_training
+
+MODULES = "nemo.collections.asr.modules."
+ENCODER = {"_target_": MODULES + "conformer_encoder.ConformerEncoder", "n_layers": 2}
+STRATEGY = "nemo.core.classes.mixins.adapter_mixin_strategies.ResidualAddAdapterStrategy"
+ATTENTION_ADAPTER = {
+    "_target_": "nemo.collections.asr.parts.submodules.adapters.multi_head_attention_adapter_module"
+    ".RelPositionMultiHeadAttentionAdapter",
+    "n_head": 2,
+    "n_feat": WIDTH,
+    "dropout_rate": 0.0,
+}
+
+
+@pytest.fixture(autouse=True)
+def access_ends_with_the_test():
+    yield
+    AccessMixin.set_access_enabled(False)  # An adapter's penalty turns it on for the whole process.
+
+
+def adapter(config):
+    def add(model):
+        model.replace_adapter_compatible_modules()
+        model.add_adapter("encoder:extra", OmegaConf.create(config))
+
+    return add
+
+
+def lora(**options):
+    return lambda model: with_lora(model.encoder, ["linear_q", "linear2"], **options)
+
+
+def trained(prepare, steps=2, **encoder):
+    def script():
+        prepare(model := build_model("ctc", encoder=ENCODER | encoder))
+        with packed_passes() as passes:
+            return train_by_hand(model, steps), model.state_dict(), len(passes)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("prepare", "reason"),
+    [
+        (adapter(ADAPTER), None),
+        (lora(adapters=2), None),
+        (lambda model: model.change_attention_model("rel_pos_local_attn", [4, 2]), None),
+        (adapter(ADAPTER | {"adapter_strategy": {"_target_": STRATEGY, "l2_lambda": 0.1}}), "l2_lambda"),
+        (adapter(ATTENTION_ADAPTER), "multi_head_attention_adapter_module.RelPositionMultiHeadAttentionAdapter"),
+        (lora(use_dora=True), "peft.tuners.lora.variants.DoraLinearVariant"),
+        (lambda model: with_lora(model.encoder, ["pointwise_conv1"]), "peft.tuners.lora.layer.Conv1d"),
+    ],
+    ids=["linear", "lora", "local attention", "l2_lambda", "attention adapter", "dora", "lora on a convolution"],
+)
+def test_it_runs_packed_or_the_log_names_what_cannot(prepare, reason):
+    expected, actual, log = on_stock_and_switched(trained(prepare))
+    assert_same_training(expected, actual)
+    assert reason in log if reason else "encoder" in turned_on(log), log
+    assert actual[2] == (0 if reason else 2)
+
+
+def test_a_model_with_packed_adapters_saves_a_file_for_stock(tmp_path):
+    def script():
+        adapter(ADAPTER)(model := build_model("ctc", encoder=ENCODER))
+        train_by_hand(model, 1)
+        model.save_to(tmp_path / "model.nemo")
+        return model.state_dict()
+
+    _, weights, _ = on_stock_and_switched(script)
+    assert b"collections.ext" not in (tmp_path / "model.nemo").read_bytes()
+    torch.testing.assert_close(ASRModel.restore_from(tmp_path / "model.nemo").state_dict(), weights, atol=0, rtol=0)
+
+
+class AddsTheMean(EncDecCTCModel):
+    masks = False
+
+    def forward(self, input_signal, input_signal_length):
+        features, frames = self.preprocessor(input_signal=input_signal, length=input_signal_length)
+        encoded, frames = self.encoder(audio_signal=features, length=frames)
+        kept = torch.arange(encoded.shape[2]) < (frames[:, None, None] if self.masks else encoded.shape[2])
+        scores = self.decoder(encoder_output=encoded + (encoded * kept).mean(2, keepdim=True))
+        return scores, frames, scores.argmax(2)
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("by_the_line", [False, True])
+def test_a_head_that_averages_trains_to_stocks_weights_and_gains_if_it_masks(masks, by_the_line):
+    def prepare(model):
+        as_if_built_by(AddsTheMean, model).masks = masks
+
+    script = trained(prepare, 3)
+    if by_the_line:
+        expected, actual = script(), trained(prepare, 3, _target_="nemo.collections.ext.PackedConformerEncoder")()
+    else:
+        expected, actual, _ = on_stock_and_switched(script)
+    assert_same_training(expected, actual)
+    assert actual[2] == (2 if masks else 0)
+
+
+class Listener(nn.Module):
+    """It is not a NeMo model, and holds its Conformer under another name, as a speech language model does."""
+
+    def __init__(self):
+        super().__init__()
+        self.ear = ConformerEncoder(**SMALL)
+
+    def forward(self, features, lengths):
+        encoded, frames = self.ear(audio_signal=features, length=lengths)
+        return encoded[torch.arange(len(frames)), :, frames - 1].sin().sum()
+
+
+def test_a_conformer_is_found_wherever_a_model_holds_it():
+    def script():
+        torch.manual_seed(0)
+        model, losses = Listener(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with packed_passes() as passes:
+            for _ in range(3):
+                optimizer.zero_grad()
+                (loss := model(torch.randn(2, SMALL["feat_in"], 40), torch.tensor([40, 17]))).backward()
+                optimizer.step()
+                losses.append(loss.item())
+        return losses, model.state_dict(), len(passes)
+
+    expected, actual, log = on_stock_and_switched(script)
+    assert_same_training(expected, actual)
+    assert turned_on(log) == {"encoder"} and actual[2] == 2
+
+
+def sortformer(streams):
+    ctc = build_model("ctc", encoder={"subsampling": "dw_striding", "subsampling_factor": 8}).cfg
+    sizes = {"fc_d_model": WIDTH, "tf_d_model": 8}
+    chunks = {"chunk_len": 2, "spkcache_len": 16, "fifo_len": 2, "spkcache_update_period": 2} if streams else {}
+    config = {
+        "sample_rate": 16000,
+        "max_num_of_spks": 2,
+        "streaming_mode": streams,
+        "model_defaults": sizes,
+        "preprocessor": OmegaConf.to_container(ctc.preprocessor) | {"sample_rate": 16000},
+        "encoder": ctc.encoder,
+        "sortformer_modules": {
+            "_target_": MODULES + "sortformer_modules.SortformerModules",
+            **{"num_spks": 2, "dropout_rate": 0.0, **sizes, **chunks},
+        },
+        "transformer_encoder": {
+            "_target_": MODULES + "transformer.transformer_encoders.TransformerEncoder",
+            **{"num_layers": 1, "hidden_size": 8, "inner_size": 8, "num_attention_heads": 2},
+        },
+        "loss": {"_target_": "nemo.collections.asr.losses.bce_loss.BCELoss", "weight": None, "reduction": "mean"},
+        "optim": {"name": "sgd", "lr": 0.01},
+    }
+    return SortformerEncLabelModel(OmegaConf.create(config))
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_sortformer_trains_and_infers_packed(streams):
+    def script():
+        model, (audio, lengths, *_) = sortformer(streams), batch_of()
+        model.setup_optimization()
+        model.log_dict = lambda *_, **__: None
+        targets = (torch.arange(24).view(3, 4, 2) % 3 == 0).float()
+        with packed_passes() as passes:
+            loss = model.train().training_step([audio, lengths, targets, torch.tensor([4, 2, 2])], 0)["loss"]
+            loss.backward()
+            trained = len(passes)
+            with torch.no_grad():
+                speakers = model.eval()(audio_signal=audio, audio_signal_length=lengths)
+        return (loss.detach(), speakers, [each.grad for each in model.encoder.parameters()]), trained, len(passes)
+
+    (expected, *_), (actual, trained, passes), log = on_stock_and_switched(script)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
+    assert "encoder" in turned_on(log) and "stock's code" not in log and 0 < trained < passes
