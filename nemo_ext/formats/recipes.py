@@ -21,7 +21,7 @@ from nemo_ext.formats.files import from_home
 
 _OVERRIDE = re.compile(r"([+~]*)([^.=@]*)")
 _UNSET = (MissingMandatoryValue, InterpolationToMissingValueError)
-_MANY_VALUES, _ABRIDGED_ITEMS = 2_000, 100
+_MANY_VALUES = 2_000
 _SECONDS_A_VALUE, _SECONDS_AN_INTERPOLATION = 5e-5, 1e-3  # about three times what OmegaConf takes to read one
 _USES_OF_A_VALUE = 6  # interpolations may put a vocabulary into each dataset, the decoder and the joint
 
@@ -50,7 +50,8 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = (), *, files_read: 
         elif not archived and _needs_hydra(content, path, overrides):
             content, overrides = composition.compose(content, path, overrides, files_read), []
         if count_values(content) > _MANY_VALUES:  # building them takes seconds, which a refusal need not wait for
-            _built_within_budget(_abridged(content), [], path, is_bare)
+            named = set(re.findall(r"[\w-]+", " ".join(re.findall(r"\$\{[^}]*", repr(content)))))
+            _built_within_budget(_abridged(content, named), [], path, is_bare)
         recipe = _built_within_budget(content, overrides, path, is_bare)
         has_model = isinstance(recipe.get("model"), DictConfig)
     except InputError:
@@ -96,13 +97,12 @@ def _built_within_budget(content: dict[str, Any], overrides: Sequence[str], path
     return recipe
 
 
-def _abridged(node: Any) -> Any:
-    """Of each list and mapping, the first items and those that hold an interpolation."""
+def _abridged(node: Any, named: set[str]) -> Any:
+    """Only the interpolations, and the keys that they name. A list becomes a mapping, so that it keeps its indices."""
     if not isinstance(node, dict | list):
         return node
-    items = enumerate(node.items() if isinstance(node, dict) else enumerate(node))
-    kept = {key: _abridged(item) for index, (key, item) in items if index < _ABRIDGED_ITEMS or "${" in repr(item)}
-    return kept if isinstance(node, dict) else list(kept.values())
+    items = node.items() if isinstance(node, dict) else enumerate(node)
+    return {str(key): _abridged(item, named) for key, item in items if str(key) in named or "${" in repr(item)}
 
 
 def _plain(

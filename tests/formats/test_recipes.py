@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.budget import within_budget
-from nemo_ext.formats.config_files import parse_yaml, to_yaml
+from nemo_ext.formats.config_files import count_values, parse_yaml, to_yaml
 from nemo_ext.formats.files import recipe_path
 from nemo_ext.formats.overrides import as_override
 from nemo_ext.formats.recipes import load_recipe, section
@@ -80,10 +80,6 @@ ENDLESS = {
     "merges": (nested(lambda n: "{<<: [" + f"*a{n}, " * 9 + "]}", "a0: &a0 {k: v}\n") + "model: {}", "150,000 values"),
     "an alias in itself": ("model: &a [*a]", "inside itself"),
     "interpolated lists": (nested(lambda n: "[" + f"'${{a{n}}}', " * 9 + "]") + USE, "expands without end"),
-    "beside a large vocabulary": (
-        nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n") + f"model: {{labels: {list(range(30_000))}}}",
-        "expands without end",
-    ),
     "a text of 10 GB": ("model: {a: '${multiply:x,10000000000}'}", "expands without end"),
     "defaults that double": ("defaults: [double0]\nmodel: {}", "nearly without end"),
     "a default listed many times": (
@@ -128,6 +124,21 @@ def test_a_budget_leaves_the_process_as_it_was_and_a_broken_value_matters_only_w
     before = state()
     assert model_of(tmp_path, "unread: ${nowhere}\nmodel: {a: 1}") == {"a": 1}
     assert state() == before
+
+
+@pytest.mark.parametrize("bulk", [list(range(30_000)), [[list(range(30))] * 30] * 30], ids=["flat", "nested"])
+def test_runaway_interpolations_are_refused_before_a_large_recipe_is_built(tmp_path, monkeypatch, bulk):
+    built, create = [], OmegaConf.create
+    monkeypatch.setattr(OmegaConf, "create", lambda content: built.append(count_values(content)) or create(content))
+    monkeypatch.setattr("nemo_ext.formats.budget._SECONDS", 0.5)
+    with pytest.raises(InputError, match="expands without end"):
+        model_of(tmp_path, nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n") + f"model: {{labels: {bulk}}}")
+    assert max(built) < 100
+
+
+def test_a_large_recipe_keeps_the_meaning_of_its_interpolations(tmp_path):
+    model = model_of(tmp_path, f"model: {{labels: {list(range(3000))}, pair: [1, 2, '${{model.pair.1}}']}}")
+    assert model == {"labels": list(range(3000)), "pair": [1, 2, 2]}
 
 
 def test_other_threads_spend_none_of_a_budget():
