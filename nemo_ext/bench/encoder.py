@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from nemo.collections.asr.modules import ConformerEncoder
+from nemo.collections.asr.modules.conformer_encoder import ConformerEncoderAdapter
+from nemo.collections.common.parts.adapter_modules import LinearAdapterConfig
+from omegaconf import OmegaConf
 from torch import Tensor
 
 from nemo_ext.asr.encoder import PackedConformerEncoder
@@ -25,18 +28,29 @@ FAST_CONFORMER_LARGE: dict[str, Any] = {
     "dropout_emb": 0.0,
     "dropout_att": 0.1,
 }
+
+
+class Model(NamedTuple):
+    """With `adapters`, which is `linear` or `lora`, only those train."""
+
+    options: dict[str, Any]
+    layers: int
+    adapters: str | None = None
+
+
 MODELS = {
-    "large": FAST_CONFORMER_LARGE,
-    "0.6b": FAST_CONFORMER_LARGE | {"d_model": 1024, "use_bias": False, "xscaling": False},  # Parakeet's
+    "large": Model(FAST_CONFORMER_LARGE, 17),
+    "0.6b": Model(FAST_CONFORMER_LARGE | {"d_model": 1024, "use_bias": False, "xscaling": False}, 24),  # Parakeet's
+    "large-adapters": Model(FAST_CONFORMER_LARGE, 17, "linear"),
+    "large-lora": Model(FAST_CONFORMER_LARGE, 17, "lora"),
 }
-DEPTHS = {"large": 17, "0.6b": 24}
 SECONDS: dict[str, Sequence[float]] = {"ragged": (14.1, 3.2, 6.0, 4.4, 9.1, 2.5, 5.3, 7.4), "full": (12.0,) * 4}
 _FRAMES_PER_SECOND = 100
 
 
 def _gpu_batches() -> dict[str, Sequence[float]]:
     """Ragged rows have a median of 7 s and at most 20 s, as an unbucketed loader gives them."""
-    generator = np.random.default_rng(1)
+    generator = np.random.default_rng(0)
     ragged = {f"{rows} ragged": generator.lognormal(np.log(7), 0.6, rows).clip(1, 20).tolist() for rows in (16, 64)}
     return ragged | {"600 s bucket": generator.uniform(11, 13, 50).tolist()}
 
@@ -60,17 +74,28 @@ def noise_batch(seconds: Sequence[float], device: torch.device) -> Batch:
 
 
 def stock_encoder(model: str, layers: int, device: torch.device, **options: Any) -> ConformerEncoder:
-    """The same arguments give the same weights."""
-    torch.manual_seed(0)
-    return ConformerEncoder(n_layers=layers, **MODELS[model] | options).to(device)
+    kind = ConformerEncoderAdapter if MODELS[model].adapters == "linear" else ConformerEncoder
+    return _build(kind, MODELS[model], n_layers=layers, **options).to(device)
 
 
 def packed_encoder(model: str, layers: int, device: torch.device, **options: Any) -> PackedConformerEncoder:
     """With the weights of `stock_encoder`."""
-    torch.manual_seed(0)
     # By name, so that a kernel that fails is an error and not a quiet run of the fallback.
     options = {"backend": NATIVE_BACKENDS[device.type]} | options
-    return PackedConformerEncoder(n_layers=layers, **MODELS[model] | options).to(device)
+    return _build(PackedConformerEncoder, MODELS[model], n_layers=layers, **options).to(device)
+
+
+def _build(kind: type, model: Model, **options: Any) -> Any:
+    torch.manual_seed(0)
+    encoder = kind(**model.options | options).requires_grad_(model.adapters is None)
+    if model.adapters == "linear":
+        encoder.add_adapter("adapter", OmegaConf.structured(LinearAdapterConfig(encoder.d_model, dim=32)))
+    elif model.adapters == "lora":
+        from peft import LoraConfig, inject_adapter_in_model
+
+        attention = ["linear_q", "linear_k", "linear_v", "linear_out"]
+        inject_adapter_in_model(LoraConfig(r=16, target_modules=attention), encoder)
+    return encoder
 
 
 def forward(encoder: ConformerEncoder, batch: Batch) -> Tensor:

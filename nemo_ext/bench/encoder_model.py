@@ -10,7 +10,7 @@ import torch
 from nemo.collections.asr.modules import ConformerEncoder
 from torch import Tensor
 
-from nemo_ext.bench.encoder import GPU_SECONDS, MODELS, frames_of, packed_encoder, stock_encoder
+from nemo_ext.bench.encoder import GPU_SECONDS, frames_of, packed_encoder, stock_encoder
 from nemo_ext.measuring import gpu_model, report
 
 _CPU = torch.device("cpu")
@@ -63,7 +63,7 @@ def model_every_batch(model: str, layers: int, rounds: int) -> Iterator[Modelled
             traces = zip(*(trace_step(encoder, lengths) for encoder in pair), strict=True)
             costs.append(Costs(*(low + (layers - 2) * (high - low) for low, high in traces)))
         squares = sum((-(-length // stock[0].subsampling_factor)) ** 2 for length in lengths)
-        attention_flops = layers * _ATTENTION_PRODUCTS * 2 * squares * MODELS[model]["d_model"]
+        attention_flops = layers * _ATTENTION_PRODUCTS * 2 * squares * stock[0].d_model
         yield Modelled(model, batch, costs[0], costs[1], host["stock"], host["ours"], attention_flops)
 
 

@@ -10,8 +10,8 @@ import torch
 from nemo.core.classes.common import typecheck
 
 from nemo_ext.bench.encoder import (
-    DEPTHS,
     GPU_SECONDS,
+    MODELS,
     SECONDS,
     infer,
     noise_batch,
@@ -21,12 +21,13 @@ from nemo_ext.bench.encoder import (
 )
 from nemo_ext.bench.encoder_counts import count_step, products_of
 from nemo_ext.measuring import report
-from nemo_ext.measuring.memory import peak_extra_bytes
+from nemo_ext.measuring.memory import format_peak, peak_extra_bytes
 from nemo_ext.measuring.timing import Spread, interleave, keep_allocator_warm
 from nemo_ext.offload import format_bytes
 
 _STOCK, _PACKED, _RECOMPUTED = "stock", "packed", "packed, `recompute`"
 _SCALING_LAYERS, _SCALING_SECONDS = 2, (6.0, 3.2, 9.1, 4.4)
+_LOCAL_ATTENTION = {"self_attention_model": "rel_pos_local_attn", "att_context_size": [128, 128]}
 _HOST_ROUNDS = 8  # for each of `rounds`
 
 Figures = list[dict[str, Any]]
@@ -37,10 +38,11 @@ class Setting(NamedTuple):
     layers: int
     rounds: int
     device: torch.device
+    minutes: int = 60
 
 
 def run_suite(parts: set[str], setting: Setting, json: Path | None) -> None:
-    model, layers, rounds, device = setting
+    model, layers, rounds, device, _ = setting
     allocator = "warm" if keep_allocator_warm() else "the default, which may flatter us"
     print(report.hardware(device) + "\n")
     results: dict[str, Any] = {"model": model, "layers": layers, "rounds": rounds}
@@ -50,7 +52,7 @@ def run_suite(parts: set[str], setting: Setting, json: Path | None) -> None:
         printed.append(text)
         print(text + "\n", flush=True)
 
-    show(f"FastConformer `{model}` with {layers} of its {DEPTHS[model]} layers.")
+    show(f"FastConformer `{model}` with {layers} of its {MODELS[model].layers} layers.")
     if parts & {"training", "inference"}:
         with typecheck.disable_checks():  # for every contender, since they stop `torch.compile`
             results["timings"] = list(_timings(parts, setting))
@@ -59,6 +61,9 @@ def run_suite(parts: set[str], setting: Setting, json: Path | None) -> None:
     if "scaling" in parts:
         results["tenfold"] = _tenfold(setting._replace(layers=min(layers, _SCALING_LAYERS)))
         show(_tenfold_line(**results["tenfold"]))
+    if "long" in parts:
+        results["long"] = list(_long_audio(setting._replace(layers=min(layers, _SCALING_LAYERS))))
+        show(_long_audio_table(results["long"]))
     if "counts" in parts:
         results["counts"] = list(_counts(model, layers))
         show(_count_table(results["counts"]))
@@ -72,7 +77,7 @@ def run_suite(parts: set[str], setting: Setting, json: Path | None) -> None:
 
 
 def _timings(parts: set[str], setting: Setting) -> Iterator[dict[str, Any]]:
-    model, layers, rounds, device = setting
+    model, layers, rounds, device, _ = setting
     stock = stock_encoder(model, layers, device)
     encoders = {_STOCK: stock, _PACKED: packed_encoder(model, layers, device)}
     if "sdpa" in parts:
@@ -113,7 +118,7 @@ def _timing_table(timings: Figures) -> str:
 
 
 def _tenfold(setting: Setting) -> dict[str, Any]:
-    model, layers, rounds, device = setting
+    model, layers, rounds, device, _ = setting
     encoder = packed_encoder(model, layers, device)
     batches = {"one": _SCALING_SECONDS, "ten": 10 * _SCALING_SECONDS}
     steps = {name: functools.partial(train_step, encoder, noise_batch(rows, device)) for name, rows in batches.items()}
@@ -126,6 +131,40 @@ def _tenfold(setting: Setting) -> dict[str, Any]:
 def _tenfold_line(layers: int, time: Spread, memory: float | None) -> str:
     peak = "" if memory is None else f", and {memory:.1f}× the peak memory"
     return f"Ten times the rows take {time.format('×')} as long to train{peak} (layers: {layers})."
+
+
+def _long_audio(setting: Setting) -> Iterator[dict[str, Any]]:
+    """Inference on one recording, and on a tenth of it."""
+    model, layers, rounds, device, longest = setting
+    builders = {_STOCK: stock_encoder, _PACKED: packed_encoder}
+    encoders = {name: build(model, layers, device, **_LOCAL_ATTENTION) for name, build in builders.items()}
+    infer(encoders[_PACKED], noise_batch([1.0], device))
+    for minutes in (longest / 10, longest):
+        batch = noise_batch([60 * minutes], device)
+        steps = {name: functools.partial(infer, encoder, batch) for name, encoder in encoders.items()}
+        peaks = {name: peak_extra_bytes(step, device) for name, step in steps.items()}
+        seconds = interleave(steps, rounds=rounds, warmup=0, device=device)
+        times = {name: Spread.of(own) for name, own in seconds.items()}
+        speed_up = Spread.of_ratio(seconds[_STOCK], seconds[_PACKED])
+        yield {"minutes": minutes, "layers": layers, "seconds": times, "speed_up": speed_up, "peak_bytes": peaks}
+
+
+def _long_audio_table(figures: Figures) -> str:
+    header = (
+        "Minutes, local attention",
+        "Layers",
+        "Stock, s",
+        "Packed, s",
+        "Speed-up",
+        "Stock's peak",
+        "Packed's peak",
+    )
+    lines = []
+    for each in figures:
+        seconds = (f"{own.median:.2f}" for own in each["seconds"].values())
+        peaks = map(format_peak, each["peak_bytes"].values())
+        lines.append((f"{each['minutes']:g}", each["layers"], *seconds, each["speed_up"].format("×"), *peaks))
+    return report.table(header, lines)
 
 
 def _counts(model: str, layers: int) -> Iterator[dict[str, Any]]:

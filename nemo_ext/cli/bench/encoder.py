@@ -12,16 +12,20 @@ from nemo_ext.errors import InputError
 from nemo_ext.formats.files import check_output
 
 CONTENDERS = ("recompute", "sdpa", "limit", "compile")
-PARTS = ("training", "inference", *CONTENDERS, "scaling", "counts", "h100")
+PARTS = ("training", "inference", *CONTENDERS, "scaling", "counts", "h100", "long")
+MODELS = ("large", "0.6b", "large-adapters", "large-lora")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: %(default)s)")
     parser.add_argument("--threads", type=positive, default=2, help="CPU threads (default: %(default)s)")
-    parser.add_argument("--model", choices=("large", "0.6b"), default="large", help="default: %(default)s")
+    parser.add_argument("--model", choices=MODELS, default="large", help="default: %(default)s")
     parser.add_argument("--layers", type=positive, help="of the encoder (default: all the model's)")
     parser.add_argument("--rounds", type=positive, default=3, help="turns after one warm-up (default: %(default)s)")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help="run these parts alone")
+    parser.add_argument(
+        "--only", nargs="+", choices=PARTS, default=PARTS[:-1], metavar="PART", help="default: all but long"
+    )
+    parser.add_argument("--minutes", type=positive, default=60, help="of the part long's audio (default: %(default)s)")
     parser.add_argument("--skip", nargs="+", choices=PARTS, default=[], metavar="PART", help=f"of: {', '.join(PARTS)}")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
 
@@ -35,13 +39,16 @@ def run(args: argparse.Namespace) -> None:
     parts, device = set(args.only) - set(args.skip), chosen_device(args.device)
     if "h100" in parts and not importlib.util.find_spec("triton"):
         raise InputError("the part h100 needs Triton; pip install triton, or pass --skip h100.")
+    if args.model == "large-lora" and not importlib.util.find_spec("peft"):
+        raise InputError("--model large-lora needs peft; pip install peft.")
     if not parts - set(CONTENDERS):
         raise InputError(f"nothing is left to run: {', '.join(CONTENDERS)} only add to training or inference.")
     import_nemo_quietly()
     import torch
 
-    from nemo_ext.bench.encoder import DEPTHS
+    from nemo_ext.bench import encoder
     from nemo_ext.bench.encoder_suite import Setting, run_suite
 
     torch.set_num_threads(args.threads)
-    run_suite(parts, Setting(args.model, args.layers or DEPTHS[args.model], args.rounds, device), args.json)
+    layers = args.layers or encoder.MODELS[args.model].layers
+    run_suite(parts, Setting(args.model, layers, args.rounds, device, args.minutes), args.json)
