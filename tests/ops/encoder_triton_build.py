@@ -27,6 +27,7 @@ LARGE = Variant(BFLOAT16, width=512, hidden=2048, heads=8, taps=9, left=4, mels=
 PARAKEET = LARGE._replace(width=1024, hidden=4096, mels=128, has_bias=False)
 CASES = {
     "large": LARGE,
+    "large-plain": LARGE._replace(is_relative=False, has_dropout=False, has_batch_statistics=False),
     "0.6b": PARAKEET,
     "0.6b-float32": PARAKEET._replace(precision=Precision()),
     "heads-of-44": LARGE._replace(

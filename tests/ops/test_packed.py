@@ -26,12 +26,13 @@ interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels 
 
 SIZES = ("sum_parts", "attention_bytes", "conv_frames")  # the methods that are no kernels
 SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+PLAIN = Variant(has_bias=False, is_relative=False, has_dropout=False, has_batch_statistics=False)
 MIXED = Precision(torch.float32, torch.float16, torch.bfloat16)  # what CUDA's 16-mixed gives
 
 
 @pytest.mark.parametrize(
     "variant",
-    [Variant(MIXED, taps=31, left=30, padding=2), Variant(has_bias=False, is_relative=False, left=0)],
+    [Variant(MIXED, taps=31, left=30, padding=2), PLAIN._replace(left=0)],
     ids=["16-mixed", "plain"],
 )
 def test_every_kernel_agrees_with_its_definition(target, variant):
@@ -143,7 +144,7 @@ def test_offsets_hold_past_two_to_the_31_cells(monkeypatch):
 @pytest.mark.slow
 def test_every_kernel_builds_for_five_chips_within_their_shared_memory():
     """Each chip at one of the sizes. Without arguments, that module builds every size for every chip."""
-    chosen = ["0.6b:75", "large:80", "0.6b-float32:89", "0.6b:90", "heads-of-44:120"]
+    chosen = ["0.6b:75", "large-plain:80", "0.6b-float32:89", "0.6b:90", "heads-of-44:120"]
     done = python("-m", "tests.ops.encoder_triton_build", *chosen, env={"TRITON_INTERPRET": None})
     result = json.loads(done.stdout)
     sources = "".join(path.read_text() for path in (ROOT / "nemo_ext/ops/packed/cuda").glob("*.py"))

@@ -1,10 +1,11 @@
 """Stock's modules, described as the blocks of `ops.packed`. A description holds all that a backward pass will read."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from nemo.collections.asr.parts.submodules.conformer_modules import ConformerConvolution, ConformerLayer
+from nemo.collections.asr.parts.submodules.conformer_modules import ConformerLayer
 from nemo.collections.asr.parts.submodules.subsampling import ConvSubsampling
 from torch import Tensor, nn
 
@@ -53,58 +54,73 @@ def describe_layer(
     layer: ConformerLayer, layout: Layout, positions: Tensor | None, precision: Precision, seeds: Seeds
 ) -> tuple[Layer, Weights]:
     """Its dropouts take their seeds in the order in which stock's layer calls them."""
-    weights, attention, conv, residual_dropout = Weights({}, {}), layer.self_attn, layer.conv, layer.dropout
+    weights, parts = Weights({}, {}), _children(layer)
 
-    def product(name: str, linears: list[Any], dtype: torch.dtype) -> Product:
-        """Of several `linears`, side by side."""
+    def product(name: str, linears: list[Any], dtype: torch.dtype) -> tuple[Product, Sequence[Any]]:
+        """Of several `linears`, side by side; and their biases."""
         low_ranks = _add_low_ranks(weights, name, linears, dtype, seeds)
-        weights.cast[name] = [linear.weight for linear in linears], dtype
-        return Product(name, low_ranks)
+        matrices, biases = zip(*map(_weight_and_bias, linears), strict=True)
+        weights.cast[name] = matrices, dtype
+        return Product(name, low_ranks), biases
 
     def opening(name: str, norm: nn.LayerNorm, linears: list[Any], dtype: torch.dtype) -> Product:
         _add_plain(weights, f"{name}.norm", norm)
-        if (biases := [linear.bias for linear in linears])[0] is not None:
+        up, biases = product(f"{name}.up.weight", linears, dtype)
+        if biases[0] is not None:
             weights.cast[f"{name}.up.bias"] = biases, dtype
-        return product(f"{name}.up.weight", linears, dtype)
+        return up
 
-    def branch(up: Product, middle: Middle, down: Any, norm: nn.LayerNorm, factor: float = 1.0) -> Branch:
-        if (bias := down.bias) is not None:
+    def branch(up: Product, middle: Middle, linear: Any, norm: nn.LayerNorm, factor: float = 1.0) -> Branch:
+        down, (bias,) = product(f"{middle.name}.down.weight", [linear], weights.cast[up.weight][1])
+        if bias is not None:
             weights.plain[f"{middle.name}.down.bias"] = bias  # The next kernel adds it.
-        closing = product(f"{middle.name}.down.weight", [down], weights.cast[up.weight][1])
-        return Branch(up, middle, closing, norm.eps, seeds.like(residual_dropout), factor)
+        return Branch(up, middle, down, norm.eps, seeds.like(parts["dropout"]), factor)
 
-    def feed_forward(name: str, module: Any, norm: nn.LayerNorm) -> Branch:
-        up = opening(name, norm, [module.linear1], precision.products)
-        return branch(up, FeedForward(name, seeds.like(module.dropout)), module.linear2, norm, layer.fc_factor)
+    def feed_forward(name: str) -> Branch:
+        own, norm = _children(parts[name]), parts[f"norm_{name}"]
+        up = opening(name, norm, [own["linear1"]], precision.products)
+        return branch(up, FeedForward(name, seeds.like(own["dropout"])), own["linear2"], norm, layer.fc_factor)
 
-    def attend(norm: nn.LayerNorm) -> Branch:
-        projections, out = [attention.linear_q, attention.linear_k, attention.linear_v], attention.linear_out
-        up, projection = opening("attention", norm, projections, precision.attention), Product("positions")
+    def attention(module: Any, norm: nn.LayerNorm) -> Branch:
+        own, projection = _children(module), Product("positions")
+        up = opening("attention", norm, [own["linear_q"], own["linear_k"], own["linear_v"]], precision.attention)
         if positions is not None:
-            projection = product("positions", [attention.linear_pos], precision.attention)
-            weights.plain.update(u=attention.pos_bias_u, v=attention.pos_bias_v)
-        if attention.use_pytorch_sdpa:
-            dropout = seeds.dropout(attention.dropout_rate, attention.training)
+            projection, _ = product("positions", [own["linear_pos"]], precision.attention)
+            weights.plain.update(u=module.pos_bias_u, v=module.pos_bias_v)
+        if module.use_pytorch_sdpa:
+            dropout = seeds.dropout(module.dropout_rate, module.training)
         else:
-            dropout = seeds.like(attention.dropout)
-        keeps_context = is_lora(out) or out.weight.requires_grad
-        middle = Attention("attention", layout, attention.h, dropout, positions, projection, keeps_context)
+            dropout = seeds.like(own["dropout"])
+        keeps_context = is_lora(out := own["linear_out"]) or out.weight.requires_grad
+        middle = Attention("attention", layout, module.h, dropout, positions, projection, keeps_context)
         return branch(up, middle, out, norm)
 
-    def convolve(norm: nn.LayerNorm) -> Branch:
-        _add_plain(weights, "depthwise", conv.depthwise_conv)
-        _add_plain(weights, "depthwise.norm", conv.batch_norm)
-        up = opening("conv", norm, [conv.pointwise_conv1], precision.products)
-        return branch(up, _convolution(conv, layout), conv.pointwise_conv2, norm)
+    def convolution(own: dict[str, Any], norm: nn.LayerNorm) -> Branch:
+        _add_plain(weights, "depthwise", own["depthwise_conv"])
+        _add_plain(weights, "depthwise.norm", own["batch_norm"])
+        up = opening("conv", norm, [own["pointwise_conv1"]], precision.products)
+        middle = _convolution(own["depthwise_conv"]._left_padding, own["batch_norm"], layout)
+        return branch(up, middle, own["pointwise_conv2"], norm)
 
     branches = [
-        feed_forward("feed_forward1", layer.feed_forward1, layer.norm_feed_forward1),
-        attend(layer.norm_self_att),
-        convolve(layer.norm_conv),
-        feed_forward("feed_forward2", layer.feed_forward2, layer.norm_feed_forward2),
+        feed_forward("feed_forward1"),
+        attention(parts["self_attn"], parts["norm_self_att"]),
+        convolution(_children(parts["conv"]), parts["norm_conv"]),
+        feed_forward("feed_forward2"),
     ]
-    _add_plain(weights, "out.norm", layer.norm_out)
-    return Layer(branches, layer.norm_out.eps), weights
+    _add_plain(weights, "out.norm", parts["norm_out"])
+    return Layer(branches, parts["norm_out"].eps), weights
+
+
+def _children(module: Any) -> dict[str, Any]:
+    """A module's attributes go through Python's `__getattr__`, which is slow enough to show in the host's time."""
+    return module._modules
+
+
+def _weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
+    """FSDP and LoRA keep them outside the table of parameters."""
+    own = module._parameters
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (module.weight, module.bias)
 
 
 def is_lora(module: nn.Module) -> bool:
@@ -134,14 +150,13 @@ def _add_low_ranks(weights: Weights, name: str, linears: list[Any], dtype: torch
 
 
 def _add_plain(weights: Weights, name: str, module: Any) -> None:
-    weights.plain[f"{name}.weight"] = module.weight
-    if (bias := module.bias) is not None:
+    weights.plain[f"{name}.weight"], bias = _weight_and_bias(module)
+    if bias is not None:
         weights.plain[f"{name}.bias"] = bias
 
 
-def _convolution(module: ConformerConvolution, layout: Layout) -> Middle:
-    norm = module.batch_norm
-    common = ("conv", layout, module.depthwise_conv._left_padding, norm.eps)
+def _convolution(left: int, norm: Any, layout: Layout) -> Middle:
+    common = ("conv", layout, left, norm.eps)
     if isinstance(norm, nn.LayerNorm):
         return LayerNormConvolution(*common)
     mean, variance, batches = norm.running_mean, norm.running_var, norm.num_batches_tracked

@@ -88,7 +88,7 @@ def unavailable_reason(encoder: ConformerEncoder, backend: str) -> str | None:
 def _variant(encoder: ConformerEncoder) -> Variant:
     """What the kernels are compiled for."""
     layer = encoder.layers[0]
-    depthwise, linear = layer.conv.depthwise_conv, layer.feed_forward1.linear1
+    depthwise, norm, linear = layer.conv.depthwise_conv, layer.conv.batch_norm, layer.feed_forward1.linear1
     return Variant(
         precision=_precision(encoder.pre_encode.out.weight),
         width=linear.in_features,
@@ -101,6 +101,8 @@ def _variant(encoder: ConformerEncoder) -> Variant:
         padding=2 if encoder.pre_encode.is_causal else 1,
         has_bias=linear.bias is not None,
         is_relative=encoder.self_attention_model != "abs_pos",
+        has_dropout=layer.training,
+        has_batch_statistics=norm.training and not isinstance(norm, nn.LayerNorm),
         needs_backward=torch.is_grad_enabled(),
     )
 

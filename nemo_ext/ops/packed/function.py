@@ -103,7 +103,7 @@ class _BlockFunction(torch.autograd.Function):
         with without_autocast(x.device):
             if torch.is_grad_enabled():  # `create_graph=True`
                 return None, *_differentiable_gradients(call, grad, [x, *parameters])
-            weights = _operands(call, parameters)
+            weights = _operands(call, parameters, casts_biases=call.recompute)
             if call.recompute:
                 call.block.forward(call.kernels, x, weights, saved)
             needed = set(compress([INPUT, *call.plain], [needs_x, *needs]))
@@ -139,12 +139,15 @@ class _Copies(defaultdict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], l
             torch._foreach_copy_(targets, sources)
 
 
-def _operands(call: _Call, parameters: Sequence[Tensor]) -> Tensors:
+def _operands(call: _Call, parameters: Sequence[Tensor], casts_biases: bool = True) -> Tensors:
+    """A backward pass needs only a bias's size, so there it is neither cast nor copied."""
     weights, copies = dict(zip(call.plain, map(Tensor.contiguous, parameters), strict=False)), _Copies()
     for name, place, dtype in call.cast:
         own = parameters[place]
         operand = own[0]
-        if len(own) > 1 or operand.dtype != dtype:
+        if operand.ndim == 1 and not casts_biases:
+            operand = operand if len(own) == 1 else operand.new_empty(len(own) * operand.shape[0])
+        elif len(own) > 1 or operand.dtype != dtype:
             targets, sources = copies[dtype, operand.dtype]
             sources += own
             if len(own) == 1:
@@ -152,7 +155,7 @@ def _operands(call: _Call, parameters: Sequence[Tensor]) -> Tensors:
             else:
                 rows, *columns = operand.shape
                 operand = operand.new_empty(len(own) * rows, *columns, dtype=dtype)
-                targets += operand.chunk(len(own))
+                targets += operand.split_with_sizes([rows] * len(own))
         weights[name] = _as_operand(operand)
     copies.make()
     return weights
@@ -170,7 +173,7 @@ def _for_parameters(call: _Call, gradients: Tensors, parameters: Sequence[Tensor
             targets, sources = copies[dtype, gradient.dtype]
             sources.append(gradient)
             targets.append(gradient := torch.empty_like(gradient, dtype=dtype))
-        results += gradient.chunk(count) if count > 1 else (gradient,)
+        results += gradient.split_with_sizes([gradient.shape[0] // count] * count) if count > 1 else (gradient,)
     copies.make()
     return [
         result if result is None or result.ndim == parameter.ndim else result.view_as(parameter)

@@ -1,7 +1,7 @@
 """Where each frame of a batch is. It is planned on the host and uploaded in one copy, once a pass."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -89,6 +89,7 @@ class Layout:
     places: Tensor
     padding_places: Tensor
     reported_lengths: Tensor
+    _blank_frames: dict[int, int] = field(default_factory=dict)
 
     @classmethod
     def plan(
@@ -141,6 +142,14 @@ class Layout:
     def tails(self, left: int) -> np.ndarray:
         """For each row, the padded frames that still see its end through a convolution that looks `left` back."""
         return np.minimum(self.padded_length - self.lengths, left)
+
+    def blank_frames(self, left: int) -> int:
+        """How many padded frames lie beyond the tails."""
+        if left not in self._blank_frames:
+            self._blank_frames[left] = (
+                len(self.lengths) * self.padded_length - self.frames - int(self.tails(left).sum())
+            )
+        return self._blank_frames[left]
 
     def frames_with_tails(self, left: int) -> int:
         """The frames, and `left` slots for each row's tail."""

@@ -46,6 +46,8 @@ class Variant(NamedTuple):
     padding: int = 1
     has_bias: bool = True
     is_relative: bool = True
+    has_dropout: bool = True
+    has_batch_statistics: bool = True
     needs_backward: bool = True
 
 
@@ -74,7 +76,7 @@ class _Run:
         self.layout = Layout.plan(lengths, (len(lengths), max(_FRAMES) + 2), strides, Window(40, 9, 2), device)
         self.frames = self.layout.frames
         seeds = torch.tensor([2**61 + 12345], device=device)
-        self.dropout = Dropout.at_rate(0.25, seeds, 0) if variant.needs_backward else Dropout()
+        self.dropout = Dropout.at_rate(0.25, seeds, 0) if variant.has_dropout else Dropout()
 
     def results(self) -> Results:
         for part in (self._residual_norm, self._swish, self._attention, self._convolution, self._subsampling):
@@ -96,19 +98,20 @@ class _Run:
         return PartialSums(given or {"unused": self._noise(1)[:0]}, self.kernels.sum_parts(self.frames))
 
     def _residual_norm(self) -> Results:
-        shape, dtype, norm = (self.frames, self.variant.width), self.precision.products, self._norm()
-        epilogue = Epilogue(self._bias(shape[1]), self.dropout, 0.5, dtype)
-        x, normed = self.kernels.residual_norm(
-            self._noise(*shape), self._noise(*shape, dtype=dtype), epilogue, norm, dtype
-        )
-        yield from {"sum": x, "result": normed}.items()
-        if self.variant.needs_backward:
-            sums = self._sums(weight=norm.weight, bias=norm.bias, branch_bias=epilogue.bias)
-            grads, own = (self._noise(*shape, dtype=dtype), self._noise(*shape)), Affine(sums["weight"], sums["bias"])
-            gradients = self.kernels.residual_norm_backward(
-                *grads, x, epilogue, norm, own, sums.get("branch_bias"), True
-            )
-            yield from _gradients(gradients, sums)
+        """A layer's first norm, one in its middle, and its last."""
+        (stream, products, _), shape = self.precision, (self.frames, self.variant.width)
+        closing = Epilogue(self._bias(shape[1]), self.dropout, 0.5, products)
+        for epilogue, dtype, is_last in ((None, products, False), (closing, products, False), (closing, stream, True)):
+            branch, norm = epilogue and self._noise(*shape, dtype=products), self._norm()
+            x, normed = self.kernels.residual_norm(self._noise(*shape), branch, epilogue, norm, dtype)
+            yield from {"sum": x, "result": normed}.items()
+            if self.variant.needs_backward:
+                sums = self._sums(weight=norm.weight, bias=norm.bias, branch_bias=epilogue and epilogue.bias)
+                grads = self._noise(*shape, dtype=dtype), None if is_last else self._noise(*shape)
+                own = Affine(sums["weight"], sums["bias"]), sums.get("branch_bias")
+                yield from _gradients(
+                    self.kernels.residual_norm_backward(*grads, x, epilogue, norm, *own, not is_last), sums
+                )
 
     def _swish(self) -> Results:
         x, grad = (self._noise(self.frames, self.variant.hidden, dtype=self.precision.products) for _ in range(2))
@@ -138,19 +141,31 @@ class _Run:
         x, grad = self._noise(self.frames, 2 * width, dtype=dtype), self._noise(self.frames, width, dtype=dtype)
         conv = Affine(self._noise(width, 1, self.variant.taps), self._bias(width))
         operands = (x, conv, self.variant.left, self.layout)
-        conv_out, parts = self.kernels.gated_depthwise(*operands, norm.eps)
-        assert parts is not None
-        running = RunningStatistics(self._noise(width), self._noise(width), self._noise(1, dtype=torch.int64), 0.5)
-        statistics = self.kernels.merge_moments(parts, norm.eps, running)
+        conv_out, parts = self.kernels.gated_depthwise(
+            *operands, norm.eps if self.variant.has_batch_statistics else None
+        )
+        if parts is None:
+            statistics = self._noise(2 * width + 1, dtype=torch.float32)
+        else:
+            running = RunningStatistics(self._noise(width), self._noise(width), self._noise(1, dtype=torch.int64), 0.5)
+            own = self.kernels.merge_moments(parts, norm.eps, None)  # as one rank of several does
+            statistics = self.kernels.merge_moments(own[None], norm.eps, running)
+            yield from {"mean": running.mean, "variance": running.variance, "batches": running.batches.float()}.items()
         yield "result", self.kernels.norm_swish(conv_out, self.frames, statistics, norm)
-        yield from {"mean": running.mean, "variance": running.variance, "batches": running.batches.float()}.items()
-        if self.variant.needs_backward:
-            sums = self._sums(gain=norm.weight, shift=norm.bias, **conv._asdict(), x_bias=self._bias(2 * width))
-            norm_sums, conv_sums = Affine(sums["gain"], sums["shift"]), Affine(sums["weight"], sums.get("bias"))
-            grad, hidden, totals = self.kernels.norm_swish_backward(grad, conv_out, statistics, norm, norm_sums)
-            through = BatchNormGradient(conv_out, statistics, norm.weight, totals)
-            grad_x = self.kernels.gated_depthwise_backward(grad, *operands, through, conv_sums, sums.get("x_bias"))
-            yield from _gradients((grad_x, hidden), sums)
+        if not self.variant.needs_backward:
+            return
+        sums = self._sums(gain=norm.weight, shift=norm.bias)
+        grad, hidden, totals = self.kernels.norm_swish_backward(
+            grad, conv_out, statistics, norm, Affine(*sums.values())
+        )
+        yield from _gradients((hidden,), sums)
+        batch_norm = BatchNormGradient(conv_out, statistics, norm.weight, None if parts is None else totals)
+        for through in (batch_norm, None) if parts is None else (batch_norm,):  # None is layer norm's.
+            sums = self._sums(**conv._asdict(), x_bias=self._bias(2 * width))
+            conv_sums = Affine(sums["weight"], sums.get("bias")), sums.get("x_bias")
+            yield from _gradients(
+                (self.kernels.gated_depthwise_backward(grad.clone(), *operands, through, *conv_sums),), sums
+            )
 
     def _subsampling(self) -> Results:
         channels, padding, dtype = self.variant.channels, self.variant.padding, self.precision.products

@@ -50,7 +50,7 @@ class Product(NamedTuple):
 
     def needs_input(self, needed: Collection[str]) -> bool:
         """Whether `weight_gradients` has anything to do."""
-        return self.weight in needed or any(term.a in needed or term.b in needed for term in self.low_ranks)
+        return self.weight in needed or bool(self.low_ranks)
 
     def weight_gradients(
         self, kernels: Kernels, grad: Tensor, x: Tensor | None, weights: Tensors, needed: Collection[str]

@@ -160,14 +160,14 @@ def _gated_depthwise_backward(
 def gated_depthwise(
     x: Tensor, conv: Affine, left: int, layout: Layout, eps: float | None
 ) -> tuple[Tensor, Tensor | None]:
-    (width, _, taps), frames, batch = conv.weight.shape, layout.frames, len(layout.lengths)
+    (width, _, taps), frames = conv.weight.shape, layout.frames
     columns, tile = column_tile(width, _UNITS)
     slots = frames if eps is None else layout.frames_with_tails(left)
     tiles, moments, blank_frames = blocks(slots, tile["FRAMES"]), None, 0
     if eps is not None:
         tiles += 1
         moments = x.new_empty(tiles, 2 * width + 1, dtype=torch.float32)
-        blank_frames = batch * layout.padded_length - frames - int(layout.tails(left).sum())
+        blank_frames = layout.blank_frames(left)
     conv_out = x.new_empty(slots, width)
     inputs = (
         x,
