@@ -26,8 +26,8 @@ _records: list[list[Launch]] = []
 
 
 # Annotates a pointer that may lie anywhere within a larger tensor, by an offset that changes with the batch. It is an
-# alias, since the compiler accepts only Triton's own types there.
-AnyAddress: TypeAlias = tl.pointer_type
+# alias, since the compiler accepts only Triton's own types there, of which this one means nothing to its launcher.
+AnyAddress: TypeAlias = tl.dtype
 
 _STRIDE, _SPARE_BITS = tl.constexpr(dropout.STRIDE), tl.constexpr(32 - dropout.BITS)
 _FIRST_FACTOR, _SECOND_FACTOR = tl.constexpr(dropout.FIRST_FACTOR), tl.constexpr(dropout.SECOND_FACTOR)

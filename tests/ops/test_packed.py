@@ -104,7 +104,7 @@ def step_launches(lengths, width=64, channels=16, mels=16):
         for block, x, own in ((subsampling, meta(len(piece.sources), mels), stages), (layer, None, weights)):
             x, saved = meta(layout.frames, width) if x is None else x, []
             y = block.forward(kernels, x, own, saved)
-            block.backward(kernels, torch.empty_like(y), x, own, saved, own)
+            next(block.backward(kernels, torch.empty_like(y), x, own, saved, own))
     return launches
 
 

@@ -42,8 +42,9 @@ def subsampling_weights(module: ConvSubsampling, precision: Precision) -> Weight
     weights, stage = Weights({}, {}), -1
     for conv in module.conv:
         if isinstance(conv, nn.Conv2d) and conv.kernel_size == (1, 1):
-            for kind, parameter in conv.named_parameters():
-                weights.cast[f"pointwise{stage}.{kind}"] = [parameter], precision.products
+            for kind, tensor in zip(("weight", "bias"), _weight_and_bias(conv), strict=True):
+                if tensor is not None:
+                    weights.cast[f"pointwise{stage}.{kind}"] = [tensor], precision.products
         elif isinstance(conv, nn.Conv2d):
             stage += 1
             _add_plain(weights, f"strided{stage}", conv)
@@ -109,7 +110,7 @@ def describe_layer(
         feed_forward("feed_forward2"),
     ]
     _add_plain(weights, "out.norm", parts["norm_out"])
-    return Layer(branches, parts["norm_out"].eps), weights
+    return Layer(branches, parts["norm_out"].eps, getattr(branches[2].middle, "ranks", None) is not None), weights
 
 
 def _children(module: Any) -> dict[str, Any]:

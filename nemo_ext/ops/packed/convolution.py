@@ -3,6 +3,7 @@
 Its own weights are the `.weight` and `.bias` of `depthwise` and of `depthwise.norm`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nemo_ext.ops.packed.function import Saved, Tensors, pop
-from nemo_ext.ops.packed.layer import Backward, norm_of
+from nemo_ext.ops.packed.layer import AFTER_BATCH_NORM, Backward, norm_of
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.operands import Affine, BatchNormGradient, Dropout, RunningStatistics
 from nemo_ext.ops.packed.reference import Kernels, split_moments
@@ -83,23 +84,29 @@ class BatchNormConvolution(_Convolution):
         statistics = self._statistics(kernels, parts)
         return kernels.norm_swish(conv_out, len(x), statistics, norm_of(weights, "depthwise", self.eps))
 
-    def backward(self, backward: Backward, grad: Tensor, saved: Saved) -> tuple[Tensor, Tensor]:
+    def backward(self, backward: Backward, grad: Tensor, saved: Saved) -> tuple[Tensor | Callable[[], Tensor], Tensor]:
         conv_out, x, norm = pop(saved), pop(saved), norm_of(backward.weights, "depthwise", self.eps)
         assert self.statistics is not None
         grad, hidden, own_totals = backward.kernels.norm_swish_backward(
             grad, conv_out, self.statistics, norm, backward.affine_sums("depthwise.norm")
         )
-        totals = None if self.running is None else own_totals
-        # Torch reduces only if something before the norm needs a gradient.
-        if self.ranks is not None and not all(name.startswith(_AFTER_THE_NORM) for name in backward.needed):
-            totals = own_totals.clone()
-            dist.all_reduce(totals, group=self.ranks)
-        grad_x = self._convolve_backward(
-            backward, grad, x, BatchNormGradient(conv_out, self.statistics, norm.weight, totals)
+        batch_norm = BatchNormGradient(
+            conv_out, self.statistics, norm.weight, None if self.running is None else own_totals
         )
-        if self.ranks is not None and totals is not None and "depthwise.bias" in backward.needed:
-            backward.sums["depthwise.bias"][0] = self._own_bias_gradient(own_totals, totals) * norm.weight
-        return grad_x, hidden
+        if self.ranks is None:
+            return self._convolve_backward(backward, grad, x, batch_norm), hidden
+
+        def across_ranks() -> Tensor:
+            totals = own_totals.clone()
+            # Torch reduces only if something before the norm needs a gradient.
+            if not all(name.startswith(("depthwise.norm.", *AFTER_BATCH_NORM)) for name in backward.needed):
+                dist.all_reduce(totals, group=self.ranks)
+            grad_x = self._convolve_backward(backward, grad, x, batch_norm._replace(totals=totals))
+            if "depthwise.bias" in backward.needed:
+                backward.sums["depthwise.bias"][0] = self._own_bias_gradient(own_totals, totals) * norm.weight
+            return grad_x
+
+        return across_ranks, hidden
 
     def _statistics(self, kernels: Kernels, parts: Tensor | None) -> Tensor:
         if parts is not None and parts.requires_grad:
@@ -125,9 +132,6 @@ class BatchNormConvolution(_Convolution):
         plain, weighted = totals.view(2, -1)
         through_statistics = torch.addcmul(plain, own_mean - mean, weighted * inverse_deviation.square())
         return (own_totals[: len(mean)] - through_statistics * (own_count / count)) * inverse_deviation
-
-
-_AFTER_THE_NORM = ("depthwise.norm.", "conv.down.", "feed_forward2.", "out.")
 
 
 def _gather(moments: Tensor, ranks: dist.ProcessGroup) -> Tensor:

@@ -1,7 +1,7 @@
-"""The one `autograd.Function`. It casts a block's weights, and saves or recomputes its activations."""
+"""Running a block under autograd: casting its weights, and saving or recomputing its activations."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
@@ -36,8 +36,15 @@ class Block(Protocol):
 
     def backward(
         self, kernels: Kernels, grad: Tensor, x: Tensor, weights: Tensors, saved: Saved, needed: Collection[str]
-    ) -> Tensors:
-        """At least the `needed` gradients: the weights', which may be flat, and that of `x` under the name `INPUT`."""
+    ) -> Iterator[Tensors]:
+        """At least the `needed` gradients: the weights', which may be flat, and that of `x` under the name `INPUT`.
+
+        If it has `before_collective`, it yields those weights' gradients first, and the others after its collective.
+        """
+
+    @property
+    def before_collective(self) -> tuple[str, ...]:
+        """If its backward pass makes a collective: how the names begin of the gradients that are ready by then."""
 
 
 INPUT = "input"
@@ -51,17 +58,23 @@ class _Call(NamedTuple):
     recompute: bool
     plain: list[str]
     cast: list[tuple[str, slice, torch.dtype]]
+    paused: list[Callable[[], list[Tensor | None]]]  # the rest of a backward pass that waits before its collective
 
 
 def run(block: Block, kernels: Kernels, x: Tensor, weights: Weights, *, recompute: bool) -> Tensor:
     """`block` on `x`, with gradients. With `recompute`, only `x` is kept for them."""
-    call, parameters = _Call(block, kernels, recompute, list(weights.plain), []), list(weights.plain.values())
+    call, parameters = _Call(block, kernels, recompute, list(weights.plain), [], []), list(weights.plain.values())
     for name, (own, dtype) in weights.cast.items():
         call.cast.append((name, slice(len(parameters), len(parameters) + len(own)), dtype))
         parameters += own
     with without_autocast(x.device):
         if torch.is_grad_enabled() and (x.requires_grad or any(each.requires_grad for each in parameters)):
-            return _BlockFunction.apply(call, x, *parameters)
+            rest = (
+                _AfterCollective.apply(call, *_after_collective(call, [x, *parameters]))
+                if block.before_collective
+                else None
+            )
+            return _BlockFunction.apply(call, rest, x, *parameters)
         with torch.no_grad():
             return block.forward(kernels, x, _operands(call, parameters), None)
 
@@ -88,7 +101,7 @@ def without_autocast(device: torch.device) -> Iterator[None]:
 
 class _BlockFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _Call, rest: Tensor | None, x: Tensor, *parameters: Tensor) -> Tensor:
         saved: Saved = []
         y = call.block.forward(call.kernels, x, _operands(call, parameters), None if call.recompute else saved)
         ctx.call, ctx.parameter_count = call, len(parameters)
@@ -98,18 +111,52 @@ class _BlockFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call, (x, *rest), (_, needs_x, *needs) = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
+        call, (x, *rest), (_, needs_rest, needs_x, *needs) = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
         parameters, saved = rest[: ctx.parameter_count], rest[ctx.parameter_count :]
         with without_autocast(x.device):
             if torch.is_grad_enabled():  # `create_graph=True`
-                return None, *_differentiable_gradients(call, grad, [x, *parameters])
+                return None, None, *_differentiable_gradients(call, grad, [x, *parameters])
             weights = _operands(call, parameters, casts_biases=call.recompute)
             if call.recompute:
                 call.block.forward(call.kernels, x, weights, saved)
             needed = set(compress([INPUT, *call.plain], [needs_x, *needs]))
             needed.update(name for name, place, _ in call.cast if any(needs[place]))
-            gradients = call.block.backward(call.kernels, grad.contiguous(), x, weights, saved, needed)
-            return None, gradients.get(INPUT), *_for_parameters(call, gradients, parameters)
+            stages = call.block.backward(call.kernels, grad.contiguous(), x, weights, saved, needed)
+
+            def next_gradients() -> list[Tensor | None]:
+                gradients = next(stages)
+                return [gradients.get(INPUT), *_for_parameters(call, gradients, parameters)]
+
+            call.paused[:] = [next_gradients] if needs_rest else []
+            return None, x.new_empty(0) if needs_rest else None, *next_gradients()
+
+
+class _AfterCollective(torch.autograd.Function):
+    """Finishes a backward pass, once autograd has delivered the gradients that were ready before its collective.
+
+    DDP reduces gradients as they are delivered, in the process group that `SyncBatchNorm` uses too. So a rank meets one
+    that runs stock's layer only if it delivers each gradient on the same side of the collective.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.call = call
+        return x.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.call.paused:
+            return (None,) * len(ctx.needs_input_grad)
+        with without_autocast(grad.device):
+            return None, *_after_collective(ctx.call, ctx.call.paused.pop()())
+
+
+def _after_collective(call: _Call, values: Sequence[Any]) -> list[Any]:
+    """Of one value for the input and one for each parameter, those whose gradients come after the collective."""
+    names = [INPUT, *call.plain, *(name for name, place, _ in call.cast for _ in range(place.start, place.stop))]
+    return [
+        value for name, value in zip(names, values, strict=True) if not name.startswith(call.block.before_collective)
+    ]
 
 
 def _differentiable_gradients(call: _Call, grad: Tensor, inputs: Sequence[Tensor]) -> list[Tensor | None]:

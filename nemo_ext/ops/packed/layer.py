@@ -4,7 +4,7 @@ A branch is a layer norm, a product up, its own middle, and a product down. It k
 product, from which the backward kernels rebuild the norm's result, the activation and dropout.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -19,6 +19,7 @@ from nemo_ext.ops.packed.sums import PartialSums
 
 # The names of the weights whose gradients are products. Every other gradient is a sum over the frames.
 _MATRICES = (".up.weight", ".down.weight", "positions", ".A", ".B")
+AFTER_BATCH_NORM = ("conv.down.", "feed_forward2.", "out.")
 
 
 class Backward(NamedTuple):
@@ -46,8 +47,13 @@ class Middle(Protocol):
 
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor: ...
 
-    def backward(self, backward: Backward, grad: Tensor, saved: Saved) -> tuple[Tensor, Tensor | None]:
-        """The gradient of `x`, and the forward result again if a weight needs it. It pops what `forward` saved."""
+    def backward(
+        self, backward: Backward, grad: Tensor, saved: Saved
+    ) -> tuple[Tensor | Callable[[], Tensor], Tensor | None]:
+        """The gradient of `x`, and the forward result again if a weight needs it. It pops what `forward` saved.
+
+        If that gradient takes a collective, it returns a function that makes it.
+        """
 
 
 class Branch(NamedTuple):
@@ -123,6 +129,11 @@ class Layer:
 
     branches: list[Branch]
     eps: float
+    is_synchronized: bool = False
+
+    @property
+    def before_collective(self) -> tuple[str, ...]:
+        return AFTER_BATCH_NORM if self.is_synchronized else ()
 
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor:
         update = epilogue = None
@@ -141,7 +152,7 @@ class Layer:
 
     def backward(
         self, kernels: Kernels, grad: Tensor, x: Tensor, weights: Tensors, saved: Saved, needed: Collection[str]
-    ) -> Tensors:
+    ) -> Iterator[Tensors]:
         summed = {name: weight for name, weight in weights.items() if not name.endswith(_MATRICES)}
         backward = Backward(kernels, weights, PartialSums(summed, kernels.sum_parts(x.shape[0])), {}, needed)
         earlier = [None, *self.branches]
@@ -163,12 +174,17 @@ class Layer:
             assert grad_update is not None
             grad_hidden, hidden = middle.backward(backward, down.input_gradient(kernels, grad_update, weights), saved)
             backward.add_weight_gradients(down, grad_update, hidden)
+            if not isinstance(grad_hidden, Tensor):
+                ready = backward.gradients | backward.sums.totals(x.dtype)
+                yield {name: gradient for name, gradient in ready.items() if name.startswith(AFTER_BATCH_NORM)}
+                backward.gradients.clear()
+                grad_hidden = grad_hidden()
             grad_normed = up.input_gradient(kernels, grad_hidden, weights)
             grad_x, grad_update, normed = back_through_norm(
                 middle.name, eps, grad_normed, grad_x, up.needs_input(needed)
             )
             backward.add_weight_gradients(up, grad_hidden, normed)
-        return backward.gradients | backward.sums.totals(x.dtype) | {INPUT: grad_x}
+        yield backward.gradients | backward.sums.totals(x.dtype) | {INPUT: grad_x}
 
 
 def norm_of(weights: Tensors, name: str, eps: float) -> Norm:

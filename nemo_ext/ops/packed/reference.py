@@ -330,4 +330,4 @@ def strided_conv_backward(
     grad_x, grad_weight, grad_bias = aten.convolution_backward(
         _as_image(grad), _as_image(x), weight, [len(weight)], *geometry, [needs_x, True, True]
     )
-    return grad_x[0].permute(1, 2, 0) if needs_x else None, Affine(grad_weight.contiguous(), grad_bias)
+    return grad_x[0].permute(1, 2, 0) if needs_x else None, Affine(grad_weight.flatten(), grad_bias)

@@ -1,6 +1,6 @@
 """Convolutional subsampling of one `Piece` of a batch, up to its last ReLU."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ class Subsampling:
 
     piece: Piece
     padding: int
+    before_collective: tuple[str, ...] = ()
 
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor:
         saved, gaps = [] if saved is None else saved, self.piece.gaps
@@ -42,7 +43,7 @@ class Subsampling:
 
     def backward(
         self, kernels: Kernels, grad: Tensor, x: Tensor, weights: Tensors, saved: Saved, needed: Collection[str]
-    ) -> Tensors:
+    ) -> Iterator[Tensors]:
         gaps, needs_x, gradients = self.piece.gaps, INPUT in needed, dict[str, Affine]()
         grad = grad.new_zeros(len(x) >> len(gaps), *grad.mT.shape[1:]).index_put_((self.piece.places,), grad.mT)
         first = _affine(weights, "strided0")
@@ -60,7 +61,7 @@ class Subsampling:
         if len(gaps) == 1:
             grad_x, gradients["strided0"] = strided_conv_backward(grad, x[..., None], first, self.padding, needs_x)
         named = {f"{name}.{kind}": value for name, pair in gradients.items() for kind, value in pair._asdict().items()}
-        return named if grad_x is None else named | {INPUT: grad_x.reshape(x.shape)}
+        yield named if grad_x is None else named | {INPUT: grad_x.reshape(x.shape)}
 
 
 def _affine(weights: Tensors, name: str) -> Affine:

@@ -66,16 +66,21 @@ class SyncBatchNormOnCpu(nn.SyncBatchNorm):
         return SyncBatchNorm.apply(*tensors, self.eps, self.momentum, dist.group.WORLD, dist.get_world_size())
 
 
+class DataParallelOnCpu(nn.parallel.DistributedDataParallel):
+    def _passing_sync_batchnorm_handle(self, module):
+        """It only refuses `SyncBatchNorm` on a CPU."""
+
+
 def train(encoder, batch):
-    """This rank's own first step, and then its losses as the ranks train together."""
+    """This rank's own first step, and then its losses under DDP, whose small buckets go between the norms' sums."""
     first, losses = copy.deepcopy(step(encoder, *batch)), []
-    for _ in range(2):
-        for weight in encoder.parameters():
-            if weight.requires_grad:
-                dist.all_reduce(weight.grad)
-                weight.data -= 1e-3 * weight.grad
-        result = step(encoder, *batch)
-        losses.append(loss_of(result["output"], result["lengths"]))
+    wrapped = DataParallelOnCpu(encoder, bucket_cap_mb=1e-4, broadcast_buffers=False)
+    optimizer = torch.optim.SGD(encoder.parameters(), 1e-3)
+    for _ in range(3):  # DDP orders its buckets anew after the first.
+        optimizer.zero_grad()
+        (loss := loss_of(*wrapped(audio_signal=batch[0], length=batch[1]))).backward()
+        optimizer.step()
+        losses.append(loss.detach())
     return first, losses, encoder.pos_enc.pe.shape
 
 
