@@ -74,7 +74,7 @@ class Accelerate(Callback, Serialization):
         self._add_callbacks(trainer, stage, choices, outcomes)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The first moment at which the model is on its device. Each rank decides alone, and waits for no other."""
+        """The first moment at which the model is on its device."""
         if self._pending is None:
             return
         (choices, outcomes), self._pending = self._pending, None

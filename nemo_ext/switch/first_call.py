@@ -6,6 +6,7 @@ this file imports nothing of NeMo's until a model is called.
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from importlib import import_module
@@ -21,6 +22,7 @@ from nemo_ext.switch.choices import VARIABLE, choices_from_environment
 TTS_STEPS = "nemo_ext.tts.lean.steps"
 _FRAMES_TO_THE_MODEL = 8
 
+one_thread = threading.RLock()  # A server's threads may all make a first call.
 # The `Accelerate` callbacks whose Trainer is running. Their model is done, and any other is a teacher or a judge.
 running: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # Each module that has been judged, with the class that it was left with.
@@ -59,8 +61,11 @@ class _SwapsWhenCalled:
         if module is None:
             return super(self._stock_class, kind).__call__  # type: ignore[arg-type]
         is_new = not running and decided.get(module) is not kind and not torch.compiler.is_compiling()
-        if is_new and (model := _holder(module, self._row)) is not None:
-            _swap_at_first_call(model, self._row)
+        is_replica = is_new and getattr(module, "_is_replica", False)  # DataParallel makes new ones at every step.
+        if is_new and not is_replica and (model := _holder(module, self._row)) is not None:
+            with one_thread:
+                if decided.get(module) is not type(module):
+                    _swap_at_first_call(model, self._row)
         return super(self._stock_class, module).__call__  # type: ignore[arg-type]
 
 

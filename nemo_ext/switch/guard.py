@@ -17,6 +17,7 @@ from nemo_ext.checks import check_names
 from nemo_ext.errors import InputError
 from nemo_ext.ops.operator import is_exporting
 from nemo_ext.replacements import Options
+from nemo_ext.switch.first_call import one_thread
 from nemo_ext.switch.outcomes import inform
 from nemo_ext.switch.watch import Watch, full_name, has_global_hooks
 
@@ -56,7 +57,7 @@ class Guard:
         if self._watch is None or self._watched != (module, *companions) or self._watch.has_changed():
             watch = self.checks.watch(module, *companions)
             self._unsupported = watch.customisation or self.checks.unsupported_reason(module, watch, *companions)
-            self._watch, self._watched = watch, (module, *companions)
+            self._watched, self._watch = (module, *companions), watch
         return self.refusal or self._unsupported
 
     def mismatch(self, device: torch.device, backward: bool) -> str | None:
@@ -80,7 +81,7 @@ class Guard:
         if self.stock_class and not self._verdicts:
             inform(f"nemo_ext: comparing {type(module).__name__} with stock's; a first run also compiles kernels.")
         try:
-            with _isolated(device), torch.set_grad_enabled(backward):
+            with one_thread, _isolated(device), torch.set_grad_enabled(backward):
                 self.checks.compare(*self._watched, watch=self._watch, device=device, backend=backend)
             verdict = None
         except (torch.OutOfMemoryError, MemoryError):

@@ -3,10 +3,9 @@
 NeMo's own steps and heads never do. Other code is judged by who it is and, where there is one, by its gradient.
 """
 
-import gc
 import sys
 from collections.abc import Hashable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,6 +25,14 @@ _HEADS = {
     *("sortformer_modules", "transformer_encoder"),
 }
 _PASSES_ON = ("torch.", "wrapt", "nemo.core.classes.common", "nemo_ext.switch.", "nemo_ext.asr.")
+_FRAME_BY_FRAME = (
+    *(nn.Linear, nn.LayerNorm, nn.Dropout, nn.Embedding, nn.Identity, nn.BCELoss),
+    *(nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterDict),
+)
+_NOT_STOCKS = (
+    "the encoder's padded frames no longer hold stock's values. If the script reads them where no gradient shows it, "
+    "as in pooling embeddings without their lengths, use stock's encoder, as NEMO_EXT=-encoder does."
+)
 _READS = "may read padded frames"
 
 
@@ -52,7 +59,7 @@ class PaddingReaders:
         self._reads: dict[Hashable, bool] = {}  # For each path of calls, what its backward passes have shown.
         self._evidence: list[tuple[Hashable, Tensor]] = []
         self._watched_path: Hashable = None
-        self._trains: dict[CodeType, bool] = {}
+        self._trains: dict[bool] = {}
         self._last_reason: str | None = None
 
     def reason(self, encoder: Any, time: int, length: Tensor | None) -> str | None:
@@ -65,19 +72,23 @@ class PaddingReaders:
         self._last_reason = reason
         return reason
 
-    def observe(self, encoded: Tensor, length: Tensor) -> None:
+    def observe(self, encoded: Tensor, length: Tensor, is_packed: bool = False) -> Tensor:
         """Note, with no wait for the device, whether the loss gives the padded frames a gradient."""
         path, self._watched_path = self._watched_path, None
-        if path is not None and encoded.requires_grad:
-            is_padding = torch.arange(encoded.shape[2], device=encoded.device) >= length[:, None]
+        if path is None or not encoded.requires_grad:
+            return encoded
+        is_padding = torch.arange(encoded.shape[2], device=encoded.device) >= length[:, None]
+        if is_packed:  # At zero a square or a ReLU has no gradient, and would not show.
+            encoded = encoded.masked_fill(is_padding[:, None], 1.0)
 
-            def note(gradient: Tensor | None) -> None:
-                if gradient is not None:
-                    is_read = (gradient.abs() > 0).any(dim=1)
-                    is_telling = is_padding.any() & (is_read & ~is_padding).any()
-                    self._evidence.append((path, torch.stack([is_telling, (is_read & is_padding).any()])))
+        def note(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                is_read = (gradient.abs() > 0).any(dim=1)
+                is_telling = is_padding.any() & (is_read & ~is_padding).any()
+                self._evidence.append((path, torch.stack([is_telling, (is_read & is_padding).any()])))
 
-            encoded.register_hook(note)
+        encoded.register_hook(note)
+        return encoded
 
     def _receiver_reason(self, encoder: Any) -> str | None:
         *forwards, receiver = _callers()
@@ -90,13 +101,18 @@ class PaddingReaders:
         if not owners and isinstance(owner, SortformerEncLabelModel) and is_nemos and _is_nemos(receiver.f_back):
             owners = [owner] if not is_foreign(owner.forward_infer) else []  # It masks its own output.
         is_known = len(owners) == 1 and has_known_heads(owners[0])
-        if is_known and ((change := self._changed_head(owners[0])) or is_nemos):
+        if is_known and (change := self._changed_head(owners[0])):
             return change
+        if (is_known := is_known and self._heads_take_single_frames) and is_nemos:
+            return None
         if not is_nemos and isinstance(owner, nn.Module):  # Its loss may change from step to step.
             return f"{type(owner).__name__}.{receiver.f_code.co_name} {_READS}"
         parts = (id(part) for each in owners for part in each._modules.values())  # A new head starts afresh.
         path = (is_nemos, *(frame.f_code for frame in forwards or [receiver]), *parts)
-        return self._gradient_reason(encoder, path, is_nemos or (is_known and not self._is_training(receiver)))
+        may_infer = is_nemos or (is_known and not torch.is_grad_enabled() and not _has_an_optimizer())
+        if (reason := self._gradient_reason(encoder, path, may_infer)) is None:
+            encoder.guard.say_once(_NOT_STOCKS)
+        return reason
 
     def _changed_head(self, model: nn.Module) -> str | None:
         heads = {f"model.{name}": part for name, part in model._modules.items() if name in _HEADS and part is not None}
@@ -106,6 +122,7 @@ class PaddingReaders:
             children = (child for part in heads.values() for child in part.named_children())
             metrics = {name for name, child in children if isinstance(child, Metric)}
             self._heads = heads, Watch(heads, (*metrics, *PEFT_STATE, "hypotheses"), serves_peft=True)
+            self._heads_take_single_frames = all(map(_takes_single_frames, self._heads[1].parts.values()))
         return (change := self._heads[1].customisation) and f"{change.partition(',')[0]}, which {_READS}"
 
     def _gradient_reason(self, encoder: Any, path: tuple[Any, ...], may_infer: bool) -> str | None:
@@ -124,11 +141,6 @@ class PaddingReaders:
         # NeMo's code reads without gradients what it read with them. A script's call may be of a teacher.
         is_nemos = path[0]
         return None if may_infer and not (is_nemos and reads is None) else f"its caller {_READS}, and no gradient tells"
-
-    def _is_training(self, script: FrameType) -> bool:
-        if not torch.is_grad_enabled() and script.f_code not in self._trains:
-            self._trains[script.f_code] = _has_an_optimizer()
-        return self._trains.get(script.f_code, True)
 
 
 def caller_of(frame: FrameType) -> Any:
@@ -152,6 +164,12 @@ def _is_nemos(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_globals.get("__name__", "").startswith(("nemo.", "nemo_ext."))
 
 
+def _takes_single_frames(module: Any) -> bool:
+    """NeMo's own classes are given their masks."""
+    is_pointwise = type(module) is nn.Conv1d and module.kernel_size == (1,)
+    return is_pointwise or isinstance(module, _FRAME_BY_FRAME) or not type(module).__module__.startswith("torch.")
+
+
 def _mixes_frames(module: nn.Module) -> bool:
     is_wide = isinstance(module, nn.Conv1d) and module.kernel_size != (1,)
     return is_wide or isinstance(module, nn.RNNBase | nn.BatchNorm1d | nn.SyncBatchNorm | nn.GroupNorm)
@@ -161,4 +179,4 @@ def _has_an_optimizer() -> bool:
     kinds = [torch.optim.Optimizer]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    return any(type(each) in kinds for each in gc.get_referrers(*kinds))
+    return any(getattr(kind.step, "hooked", False) for kind in kinds)  # Torch marks a class as it builds its first.

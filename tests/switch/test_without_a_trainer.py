@@ -1,6 +1,7 @@
 """A model is swapped when it is first called, and padded frames stay stock's for whatever reads them."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -59,6 +60,50 @@ def test_a_plain_loop_that_reads_padded_frames_keeps_stocks_encoder():
         plain_loop(lambda _, scores, *__: scores.square().mean())
     )
     assert losses == pytest.approx(expected, rel=1e-5) and passes == 0 and "the loss reads padded frames" in log
+
+
+def test_a_square_of_padded_frames_that_starts_in_mid_run_shows_after_one_step():
+    with the_variable(), packed_passes() as passes:
+        model, (audio, lengths, *_) = build_model("rnnt").train(), batch_of()
+        for step in range(4):
+            encoded, _ = model(input_signal=audio, input_signal_length=lengths)
+            (encoded.square() if step else encoded[0, 0, 0]).sum().backward()
+    assert len(passes) == 1
+
+
+def test_a_torch_layer_in_a_stock_head_may_mix_frames():
+    def script():
+        model = build_model("ctc")
+        model.decoder.decoder_layers.insert(0, torch.nn.InstanceNorm1d(16))
+        return train_by_hand(model, 3)
+
+    expected, losses, log = on_stock_and_switched(script)
+    assert losses == pytest.approx(expected, rel=1e-4) and "the loss reads padded frames" in log
+
+
+def test_threads_that_all_make_a_first_call_get_stocks_transcripts():
+    def script():
+        model, (audio, lengths, *_) = build_model("ctc").eval(), batch_of()
+
+        @torch.no_grad()
+        def score(_):
+            return model(input_signal=audio, input_signal_length=lengths)[0][0, :5]
+
+        with ThreadPoolExecutor(4) as threads:
+            return list(threads.map(score, range(8)))
+
+    expected, actual, log = on_stock_and_switched(script)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+    assert turned_on(log) == {"front_end", "encoder"}
+
+
+def test_data_parallels_copies_are_not_swapped():
+    model, (audio, lengths, *_) = build_model("ctc").eval(), batch_of()
+    for module in model.modules():
+        module._is_replica = True
+    with the_variable():
+        model(input_signal=audio, input_signal_length=lengths)
+    assert our_modules(model) == set()
 
 
 def test_a_plain_loops_teacher_keeps_its_padded_frames():

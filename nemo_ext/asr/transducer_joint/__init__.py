@@ -109,7 +109,7 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
         self.guard.notes["was asked"] = True
         if self._was_stocks and (has_hooks(self) or "forward" in vars(self) or self._compiled_call_impl):
             return not self.report("it is hooked, wrapped or compiled, by code that expects logits")
-        if self._fallback_reason(next(self.parameters()), model.loss):
+        if self._fallback_reason(next(self.parameters(), torch.empty(0)), model.loss):
             return False
         self.guard.notes["lent"] = model.loss, model.wer
         return True

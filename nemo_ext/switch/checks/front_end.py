@@ -9,9 +9,8 @@ from torch import Tensor
 from nemo_ext.ops.log_mel import OP
 from nemo_ext.ops.normalize.options import ALL_FEATURES, EPSILON, PER_FEATURE
 from nemo_ext.ops.probe_tools import noise
-from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.switch.checks.rounding import has_coarse_products
-from nemo_ext.switch.guard import stock_twin
+from nemo_ext.switch.guard import shallow_copy, stock_twin
 from nemo_ext.switch.watch import Watch, full_name
 
 # The bounds of docs/parity.md.
@@ -49,15 +48,18 @@ def kernel_failure(module: Any, device: torch.device) -> str | None:
 
 def compare(module: Any, *, watch: Watch, device: torch.device, backend: str) -> None:
     """Features of noise in eval mode."""
-    stock, featurizer = stock_twin(module), module.running_featurizer
+    module, featurizer = shallow_copy(module), shallow_copy(module.running_featurizer)  # Other threads may be using it.
+    vars(featurizer).pop("forward", None)
+    module.featurizer, featurizer.training = featurizer, False
     kind, fixed = module.normalization(device)
     audio, lengths = _noise_batch(featurizer, fixed, device)
-    with torch.no_grad(), overridden(featurizer, "training", False):
+    stock = stock_twin(module)
+    stock.dtype_sentinel_tensor = audio[:0]
+    with torch.no_grad():
         actual, frames = module.fused_features(audio, lengths)
-        stock.dtype_sentinel_tensor = audio[:0]
         expected, expected_frames = type(stock).forward(stock, input_signal=audio, length=lengths)
-        with overridden(featurizer, "normalize", None):
-            raw, _ = type(stock).forward(stock, input_signal=audio, length=lengths)
+        featurizer.normalize = None
+        raw, _ = type(stock).forward(stock, input_signal=audio, length=lengths)
 
     if actual.shape != expected.shape or not frames.equal(expected_frames):
         raise AssertionError(

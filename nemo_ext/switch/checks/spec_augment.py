@@ -6,9 +6,9 @@ import torch
 from nemo.collections.asr.parts.submodules.spectr_augment import SpecAugment, SpecCutout
 
 from nemo_ext.ops.masks import OP
+from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.probe_tools import noise
-from nemo_ext.plumbing.attributes import overridden
-from nemo_ext.switch.guard import stock_twin
+from nemo_ext.switch.guard import shallow_copy, stock_twin
 from nemo_ext.switch.watch import Watch, full_name, is_foreign
 
 _BINS, _FRAMES = 80, 300
@@ -52,8 +52,9 @@ def compare(module: Any, *, watch: Watch, device: torch.device, backend: str) ->
     lengths = torch.tensor([_FRAMES, _FRAMES - 1, _FRAMES // 2, _FRAMES // 7], device=device)
     generator = torch.cuda.default_generators[features.device.index] if features.is_cuda else torch.default_generator
     generator.manual_seed(0)
-    with overridden(module.sampler, "strength", 1.0):
-        actual = module.masked(features.clone(), lengths)
+    module = shallow_copy(module)
+    module.sampler = MaskSampler(settings)  # at full strength
+    actual = module.masked(features.clone(), lengths)
     generator.manual_seed(0)
     expected = type(stock).forward(stock, input_spec=features, length=lengths)
     is_same = torch.isclose(actual, expected, rtol=0, atol=0, equal_nan=True)
