@@ -80,6 +80,9 @@ class Accelerate(Callback, Serialization):
         (choices, outcomes), self._pending = self._pending, None
         self._awaits_first_step = trainer.state.fn == TrainerFn.FITTING
         swap_modules(pl_module, outcomes, choices.options, backward=self._awaits_first_step)
+        if outcomes.undecided(["tts_step"]):
+            reason = import_module(TTS_STEPS).why_not_lean_once_compared(pl_module)
+            outcomes.skip("tts_step", reason) if reason else outcomes.turn_on("tts_step")
         outcomes.log(FEATURES)
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
@@ -99,11 +102,10 @@ class Accelerate(Callback, Serialization):
     def _start_tts_step(self, model: LightningModule, outcomes: Outcomes) -> None:
         if not any(base.__name__ == "EasyMagpieTTSInferenceModel" for base in type(model).__mro__):
             outcomes.skip("tts_step", "it is for EasyMagpieTTS")
-        elif reason := (steps := import_module(TTS_STEPS)).why_not_lean_once_compared(model):
+        elif reason := (steps := import_module(TTS_STEPS)).why_not_lean(model):
             outcomes.skip("tts_step", reason)
         else:
-            self._undo.enter_context(steps.lean_steps(model))
-            outcomes.turn_on("tts_step")
+            self._undo.enter_context(steps.lean_steps(model, compares=False))  # That waits for the model's device.
 
     def _add_callbacks(self, trainer: Any, stage: str, choices: Choices, outcomes: Outcomes) -> None:
         added = {}

@@ -96,7 +96,7 @@ def _swap_at_first_call(model: Any, called: Replacement) -> None:
         if choices.why_off(row.feature):
             keep_stock(model, row)
     can_compare = torch.is_grad_enabled() and not transform_reason()
-    swap_modules(model, outcomes, choices.options, backward=True if can_compare else None)
+    swap_modules(model, outcomes, choices.options, backward=True if can_compare else None, outlasts_hooks=True)
     others = outcomes.undecided(sorted({*choices.required, *choices.options}))
     outcomes.log([*features, *others], otherwise="it needs a Trainer's run")
 

@@ -59,7 +59,7 @@ class PaddingReaders:
         self._reads: dict[Hashable, bool] = {}  # For each path of calls, what its backward passes have shown.
         self._evidence: list[tuple[Hashable, Tensor]] = []
         self._watched_path: Hashable = None
-        self._trains: dict[bool] = {}
+        self._heads_take_single_frames = True
         self._last_reason: str | None = None
 
     def reason(self, encoder: Any, time: int, length: Tensor | None) -> str | None:

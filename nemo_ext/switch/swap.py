@@ -15,15 +15,23 @@ from nemo_ext.switch.first_call import decided
 from nemo_ext.switch.guard import StandsIn
 from nemo_ext.switch.outcomes import Outcomes
 from nemo_ext.switch.padding import has_known_heads, mixing_head_reason
-from nemo_ext.switch.watch import full_name
+from nemo_ext.switch.watch import full_name, has_global_hooks, has_hooks
 
 
-def swap_modules(model: Any, outcomes: Outcomes, options: Mapping[str, Options], *, backward: bool | None) -> None:
+def swap_modules(
+    model: Any,
+    outcomes: Outcomes,
+    options: Mapping[str, Options],
+    *,
+    backward: bool | None,
+    outlasts_hooks: bool = False,
+) -> None:
     """Decide each module that `outcomes` has not. The config is left alone, and an error leaves the model as it was.
 
     Args:
         backward: whether the comparison with stock covers gradients. With None it waits for the first call that needs
             it, so a job that has nothing to gain pays nothing.
+        outlasts_hooks: whether a module that only a hook holds back keeps our class, to run ours once the hook is gone.
     """
     with unchanged_on_error(model):
         for row in REPLACEMENTS:
@@ -36,7 +44,7 @@ def swap_modules(model: Any, outcomes: Outcomes, options: Mapping[str, Options],
                     notes.append("already in the model")
                 elif not is_open:
                     continue
-                elif reason := swap_module(holder, place, chosen, backward):
+                elif reason := swap_module(holder, place, chosen, backward, outlasts_hooks):
                     reasons.append(reason)
                 else:
                     notes += [row.name, *(f"{name}={value}" for name, value in chosen.items()), _note(holder, place)]
@@ -104,7 +112,9 @@ def unchanged_on_error(model: Any) -> Iterator[None]:
         raise
 
 
-def swap_module(model: Any, row: Replacement, options: Options, backward: bool | None) -> str | None:
+def swap_module(
+    model: Any, row: Replacement, options: Options, backward: bool | None, outlasts_hooks: bool = False
+) -> str | None:
     """None if the module is now ours, or why it is stock's."""
     if reason := class_reason(model, row) or (mixing_head_reason(model) if row.feature == "encoder" else None):
         keep_stock(model, row)
@@ -120,6 +130,8 @@ def swap_module(model: Any, row: Replacement, options: Options, backward: bool |
         reason = module.guard.mismatch(device, backward) or module.checks.kernel_failure(module, device)
         if reason:
             logging.warning(f"nemo_ext keeps stock's model.{row.attribute}: {reason}.")
+    if reason and outlasts_hooks and (has_global_hooks() or any(map(has_hooks, module.modules()))):
+        return f"for now, since {reason}"
     if reason:
         module.go_back()
     return reason

@@ -61,7 +61,13 @@ def replace_a_method(model):
     model.compute_loss = lambda logits, *rest: stock(logits * torch.arange(logits.shape[1])[:, None], *rest)
 
 
+def replace_a_helper(model):
+    stock = model._lt_helper.compute_logits
+    model._lt_helper.compute_logits = lambda *args, **kwargs: 2 * stock(*args, **kwargs)
+
+
 CHANGES = {
+    replace_a_helper: "its own compute_logits",
     add_lora: "conv is a tests.switch.test_lean_steps.LowRank",
     replace_the_loss: "FavoursTheStart",
     add_a_final_norm: "differs from stock's",

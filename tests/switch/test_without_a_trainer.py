@@ -97,6 +97,15 @@ def test_threads_that_all_make_a_first_call_get_stocks_transcripts():
     assert turned_on(log) == {"front_end", "encoder"}
 
 
+def test_a_hook_that_is_there_only_for_the_first_call_costs_only_that_call():
+    model = build_model("ctc")
+    with the_variable(), packed_passes() as passes:
+        with model.encoder.layers[0].register_forward_hook(lambda *_: None):
+            train_by_hand(model, 1)
+        train_by_hand(model, 2)
+    assert len(passes) == 2
+
+
 def test_data_parallels_copies_are_not_swapped():
     model, (audio, lengths, *_) = build_model("ctc").eval(), batch_of()
     for module in model.modules():

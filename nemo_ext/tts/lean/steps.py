@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from nemo_ext.switch.guard import Guard, newer_arguments, shallow_copy, transfor
 from nemo_ext.switch.outcomes import Outcomes
 from nemo_ext.switch.unused import refuse_an_ignored_model_class
 from nemo_ext.switch.watch import has_hooks, is_foreign
+from nemo_ext.tts import stock as stock_classes
 from nemo_ext.tts.lean.generation import GENERATION_METHODS, LeanGeneration
 from nemo_ext.tts.lean.recompute import budget_of
 from nemo_ext.tts.lean.training import LeanTraining
@@ -46,6 +48,10 @@ _BYPASSED = (
     "_process_predictions",
     "_sample_audio_codes",
 )
+_HELPERS = {
+    *("compute_logits", "sample_autoregressive", "clear_forbidden_logits", "get_forbidden_tokens"),
+    *("add_special_tokens", "add_eos_token", "pad_audio_codes"),
+}
 
 
 class _UnknownArgumentError(Exception):
@@ -116,7 +122,7 @@ def why_not_lean(model: Any) -> str | None:
         return f"this NeMo's EasyMagpieTTSModel has no {', '.join(missing)}"
     if kind not in (EasyMagpieTTSModel, EasyMagpieTTSInferenceModel) and not isinstance(model, LeanEasyMagpieTTSModel):
         return f"{kind.__name__} is a subclass, whose steps may differ from EasyMagpieTTSModel's"
-    if changed := _changed_methods(model):
+    if changed := [*_changed_methods(model), *_changed_helpers(model)]:
         return f"this {kind.__name__} has its own {', '.join(changed)}"
     if has_hooks(model.decoder):
         return "its decoder has a hook, which would see other masks than stock's"
@@ -133,16 +139,17 @@ def skip_comparison(model: Any) -> None:
 
 
 @contextmanager
-def lean_steps(model: EasyMagpieTTSModel) -> Iterator[None]:
+def lean_steps(model: EasyMagpieTTSModel, compares: bool = True) -> Iterator[None]:
     """Give `model` the lean training step and generation for a while. Its class and what it saves do not change.
 
-    Enter it before anything else wraps the model's methods, and leave it after.
+    Enter it before anything else wraps the model's methods, and leave it after. Without `compares`, the comparison
+    with stock's methods is left to the first call.
 
     Example:
         with lean_steps(model):
             trainer.fit(model)
     """
-    if reason := why_not_lean_once_compared(model):
+    if reason := why_not_lean_once_compared(model) if compares else why_not_lean(model):
         raise InputError(f"the lean steps do not fit: {reason}.")
     budget_of(model.cfg)  # A bad value is refused now, and not at the first step.
     with ExitStack() as undo:
@@ -197,6 +204,14 @@ def _changed_methods(model: Any) -> list[str]:
         if owner is EasyMagpieTTSInferenceModel:
             return changed
     return changed
+
+
+def _changed_helpers(model: Any) -> list[str]:
+    """Stock's helper for the local transformer, and the functions beside it, which the lean methods do not call."""
+    helper, modules = getattr(model, "_lt_helper", None), stock_classes.magpietts_modules
+    owners = [modules.SpecialAudioToken, modules, *([] if helper is None else [helper, *type(helper).__mro__[:-1]])]
+    owners += [sys.modules[kind.__module__] for kind in (EasyMagpieTTSModel, EasyMagpieTTSInferenceModel)]
+    return [name for owner in owners for name in _HELPERS & vars(owner).keys() if is_foreign(vars(owner)[name])]
 
 
 def _guard_of(model: Any) -> Guard:
