@@ -20,6 +20,5 @@ NAMES = [
     ("torch.nn.modules.module", "_global_backward_pre_hooks"),
     ("torch.nn.modules.module", "_global_forward_hooks"),
     ("torch.nn.modules.module", "_global_forward_pre_hooks"),
-    ("torch.nn.parallel", "DistributedDataParallel._active_ddp_module"),
     ("wrapt", "FunctionWrapper._self_wrapper"),
 ]

@@ -1,6 +1,5 @@
 import importlib
 import itertools
-from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -13,7 +12,6 @@ from nemo_ext import Accelerate, ExactEvaluation, FastFrontEnd, LengthBucketing,
 from nemo_ext.asr.encoder import packed_pass
 from nemo_ext.errors import InputError
 from nemo_ext.ops import log_mel, masks, transducer
-from nemo_ext.switch import ranks
 from tests.support.logs import nemo_log
 from tests.support.ranks import on_ranks
 from tests.support.small_model import Losses
@@ -231,8 +229,7 @@ def fit_with_a_hook(world_size, corpus, cases):
         callbacks = [*[Accelerate()][:is_on], hook, losses := Losses()]
         trainer = make_trainer(world_size, callbacks, max_steps=3, limit_val_batches=0)
         add_hook(trainer, model := model_of("ctc", corpus, trainer, **BATCH_NORM))
-        # Torch's SyncBatchNorm needs a GPU under DDP, so the ranks are only told that they have one.
-        with packed_passes() as passes, mock.patch.object(ranks, "has_synced_norms", lambda _, step=step: step != 2):
+        with packed_passes() as passes:
             trainer.fit(model)
         results.append((losses.values, len(passes)))
     return results
@@ -240,9 +237,9 @@ def fit_with_a_hook(world_size, corpus, cases):
 
 @pytest.mark.slow
 def test_two_ranks_with_a_hook_on_either_end_with_stocks_losses(corpus):
-    cases = [*itertools.product((0, 1), (None, 1)), (0, 2)]  # In the last, the ranks need not agree.
+    cases = list(itertools.product((0, 1), (None, 1)))
     runs = on_ranks(2, fit_with_a_hook, corpus, [(is_on, *case) for case in cases for is_on in (False, True)])
     for rank, results in enumerate(runs):
         for case, (expected, _), (losses, passes) in zip(cases, results[::2], results[1::2], strict=True):
             assert len(losses) == 3 and losses == pytest.approx(expected, rel=1e-4)
-            assert passes == (3 if (case, rank) == ((0, 2), 1) else case[1] or 0)
+            assert passes == ((case[1] or 0) if case[0] == rank else 3)

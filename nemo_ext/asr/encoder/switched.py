@@ -1,6 +1,5 @@
 """The choice between the packed path and stock's, in a class that is otherwise stock's `ConformerEncoder`."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,9 +12,7 @@ from nemo_ext.checks import check_names
 from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.operator import is_exporting
-from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.replacements import BY_FEATURE, Options
-from nemo_ext.switch import ranks
 from nemo_ext.switch.checks import encoder as encoder_checks
 from nemo_ext.switch.guard import EXPORT, StandsIn, newer_arguments
 from nemo_ext.switch.padding import PaddingReaders
@@ -97,18 +94,8 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
         readers, time = self.guard.notes["readers"], features.shape[1 if is_subsampled else 2]
         if self.report(self.checks.adapter_strategy_reason(self) or readers.reason(self, time, length)):
             return None
-        notes, has_voted = self.guard.notes, ranks.must_agree(self)
-        if torch._C._current_graph_task_id() < 0:  # Otherwise a checkpoint is repeating the call.
-            notes["dissent"] = self.report(ranks.dissent(self, time, features.device)) if has_voted else None
-        with overridden(self, "sync_max_audio_length", False) if has_voted else nullcontext():
-            if notes.get("dissent"):
-                inputs = {"audio_signal": features, "length": length, "bypass_pre_encode": is_subsampled}
-                encoded, encoded_length = self.stock_forward(**inputs, **newer)
-                return readers.observe(encoded, encoded_length), encoded_length
-            options = {name: getattr(self, name) for name in self.OWN_ATTRIBUTES}
-            encoded, encoded_length = self.packed_pass(
-                self, features, length, bypass_pre_encode=is_subsampled, **options
-            )
+        options = {name: getattr(self, name) for name in self.OWN_ATTRIBUTES}
+        encoded, encoded_length = self.packed_pass(self, features, length, bypass_pre_encode=is_subsampled, **options)
         return readers.observe(encoded, encoded_length, is_packed=True), encoded_length
 
     def _input_reason(self, features: Tensor, is_subsampled: bool, newer: Options) -> str | None:
