@@ -52,6 +52,7 @@ def test_a_step_stays_within_any_budget_that_can_be_met_and_recomputes_little_mo
     def kept(*options):
         return emtts_memory.bytes_kept(configured(model, *options), batch, mixed=mixed)
 
+    kept(False)  # A model's first step has been seen to leave more alive than its later ones.
     most, least = kept(False), kept("auto", 1000)
     assert kept(True) < least < most
     assert kept("auto", round(1.1 * most)) == most
@@ -74,6 +75,20 @@ def test_without_a_budget_a_step_recomputes_only_when_the_device_is_short_of_mem
     assert emtts_memory.bytes_kept(configured(model, "auto"), batch, mixed=False) == most
     monkeypatch.setattr(activation_budget, "free_bytes", lambda _: most / 2)
     assert emtts_memory.bytes_kept(model, batch, mixed=False) < most
+
+
+def test_a_decoder_that_recomputes_by_itself_is_left_to_it_when_memory_is_short(monkeypatch):
+    model = tiny_emtts.build_model(Ours, decoder_type="nemotron_h", nemotron_h_config=HYBRID)
+    batch = tiny_emtts.make_batch()
+    expected = step_of(model, batch)
+    model.decoder.gradient_checkpointing = True
+    # Not reentrant, as Transformers has it. Many of its releases wrap a layer's `__call__`, as this decoder does.
+    checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", checkpoint)
+    monkeypatch.setattr(activation_budget, "free_bytes", lambda _: 0)
+    torch.testing.assert_close(step_of(model, batch), expected, rtol=0, atol=0)
+    with pytest.raises(InputError, match="own gradient checkpointing is on"):
+        configured(model, True).training_step(batch, 0)
 
 
 def test_a_compiled_decoder_trains_as_it_is_and_refuses_a_budget():

@@ -129,6 +129,9 @@ def _unsupported_reason(model: Any, layers: list[nn.Module]) -> str | None:
     # A compiled graph would be traced again for each step's choice.
     if any(hasattr(part, "_orig_mod") or part._compiled_call_impl for part in (model.decoder, *layers)):
         return "the decoder is compiled"
+    # Its own second pass may go round our `forward`, and would then not repeat the first.
+    if any(getattr(part, "gradient_checkpointing", False) for part in (model.decoder, *layers)):
+        return "the decoder's own gradient checkpointing is on"
     if any(type(weight) is not nn.Parameter for weight in model.parameters()):
         return "some weights are sharded or quantized"
     return None
