@@ -2,11 +2,17 @@
 
 import dataclasses
 import functools
+import json
 import random
 
 import lightning.pytorch as pl
 import pytest
+import soundfile
 import torch
+from nemo.collections.tts.modules.magpietts_inference.inference import (
+    EasyMagpieInferenceConfig,
+    EasyMagpieInferenceRunner,
+)
 from nemo.collections.tts.modules.magpietts_inference.utils import ModelLoadConfig, load_easy_magpie_model
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
@@ -15,11 +21,11 @@ from nemo_ext.errors import InputError
 from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.testing.toy_tts.single_turn import ragged_batch
 from nemo_ext.tts.lean import lean_steps, transformer, why_not_lean
-from nemo_ext.tts.lean.generation import GENERATION_METHODS, LeanGeneration
 from nemo_ext.tts.stock import EasyMagpieTTSInferenceModel
 from tests.support import tiny_emtts
 from tests.support.single_turn_emtts import build_model, make_batch
 from tests.support.tiny_emtts import CONVERTER, MULTI_TURN, Stock
+from tests.switch.jobs import the_variable_for_tts
 from tests.tts.test_user_speech import conversation
 
 pytestmark = [pytest.mark.xdist_group("lean_emtts"), pytest.mark.filterwarnings("ignore:You are trying to `self.log")]
@@ -125,7 +131,7 @@ def test_a_step_under_autocast_is_as_near_to_float32_as_stocks():
 
 
 @pytest.mark.slow
-def test_a_step_syncs_three_times_whatever_the_batch_size_and_once_more_to_corrupt_phonemes():
+def test_a_step_syncs_twice_whatever_the_batch_size_and_once_more_to_corrupt_phonemes():
     model = stock_model()
 
     def syncs(rows, corruption=0.0):
@@ -136,7 +142,9 @@ def test_a_step_syncs_three_times_whatever_the_batch_size_and_once_more_to_corru
 
     assert syncs(6) > syncs(2) > 50
     with lean_steps(model):
-        assert (syncs(2), syncs(6), syncs(6, corruption=1.0)) == (3, 3, 4)
+        assert (syncs(2), syncs(6), syncs(6, corruption=1.0)) == (2, 2, 3)
+    with lean_steps(model := stock_model("everything else")):  # Its phonemes are stacked.
+        assert syncs(2) == 2
 
 
 def test_a_cached_conversations_step_syncs_twice():
@@ -184,26 +192,36 @@ def test_generation_gives_stocks_codes_and_draws_as_many_random_numbers(variant,
         torch.testing.assert_close(generated(), expected, rtol=0, atol=0)
 
 
-def test_nemos_inference_script_gets_stocks_codes_from_the_lean_generation_with_fewer_syncs(tmp_path):
+def test_what_nemos_inference_script_runs_writes_stocks_codes_under_the_switch(tmp_path, monkeypatch):
     trained = hasty_model("the recipe")
     trained.save_to(path := str(tmp_path / "model.nemo"))
-    model, _ = load_easy_magpie_model(
-        ModelLoadConfig(nemo_file=path, codecmodel_path=trained.cfg.codecmodel_path), "cpu"
-    )
+    config = ModelLoadConfig(nemo_file=path, codecmodel_path=trained.cfg.codecmodel_path)
+    model, _ = load_easy_magpie_model(config, "cpu")
     assert type(model) is EasyMagpieTTSInferenceModel
-    batch, options = make_batch(model, frames=9), {"use_local_transformer_for_inference": True, "use_cfg": True}
+    soundfile.write(tmp_path / "voice.wav", 0.1 * torch.randn(16_000), 16_000)
+    row = {"audio_filepath": "voice.wav", "duration": 1.0, "context_audio_filepath": "voice.wav", "ipa": "h@loU"}
+    rows = [row | {"text": text, "context_audio_duration": 1.0} for text in ("hello", "hello there again")]
+    (tmp_path / "rows.json").write_text("\n".join(map(json.dumps, rows)))
+    meta = {"rows": {"manifest_path": str(tmp_path / "rows.json"), "audio_dir": str(tmp_path), "feature_dir": None}}
+    options = EasyMagpieInferenceConfig(batch_size=2, use_cfg=True, use_local_transformer=True)
+    options.model_inference_parameters.max_decoder_steps = 7
+    runner = EasyMagpieInferenceRunner(model, options)
+    monkeypatch.setattr(runner, "_batch_to_cuda", dict)
 
     def generated():
-        torch.manual_seed(0)
-        return model.infer_batch(batch, 7, **options).predicted_codes, model.do_tts("hello", max_steps=4)
+        pl.seed_everything(0, verbose=False)
+        *_, files = runner.run_inference_on_dataset(runner.create_dataset(meta, 0.2, 0.2), str(tmp_path / "out"))
+        return [torch.load(file) for file in files], model.do_tts("hello", max_steps=4)
 
     def syncs():
-        return demands_of(lambda: model.infer_batch(batch, 4, **options, use_inference_mode=False)).host_syncs
+        batch, local = make_batch(model, frames=9), {"use_local_transformer_for_inference": True}
+        return demands_of(lambda: model.infer_batch(batch, 4, **local, use_inference_mode=False)).host_syncs
 
-    expected, stocks_syncs, lean = generated(), syncs(), LeanGeneration(model)
-    vars(model).update({name: getattr(lean, name) for name in GENERATION_METHODS})
-    torch.testing.assert_close(generated(), expected, rtol=0, atol=0)
-    assert syncs() < stocks_syncs / 2
+    expected, stocks_syncs = generated(), syncs()
+    assert any(codes.numel() for codes in expected[0])
+    with the_variable_for_tts():
+        torch.testing.assert_close(generated(), expected, rtol=0, atol=0)
+        assert syncs() < stocks_syncs / 2
 
 
 def test_streaming_by_hand_leaves_stocks_state_after_every_step():

@@ -40,7 +40,9 @@ class LeanInputs:
         whole = None if model.disable_subword_embedding else model.decoder.get_input_embeddings()(text_tokens)
         if whole is not None and (disable_cas_embedding or not model.use_bpe_char_tokenizer):
             return whole
-        spellings = self._spellings or Spellings.of(model.cas_encoder, text_tokens.flatten())
+        spellings = self._spellings or Spellings.of(
+            model.cas_encoder, text_tokens.flatten().tolist(), text_tokens.device
+        )
         spelled = spellings[text_tokens].to(torch.get_default_dtype())
         if text_lens is not None:
             spelled = spelled * within(text_lens, text_tokens.shape[1])[..., None]
@@ -102,11 +104,16 @@ class LeanInputs:
         return bracketed_steps(codes, lengths, bos_id, eos_id, self.model.frame_stacking_factor)
 
     @contextmanager
-    def _spelled_once(self, *texts: Tensor) -> Iterator[None]:
-        """Spell all of a batch's tokens now, with one sync, and the two that stock adds by itself."""
-        model, spellings = self.model, None
+    def _spelled_once(self, *texts: Tensor, also_read: Mapping[str, Tensor] | None = None) -> Iterator[dict[str, int]]:
+        """Spell all of a batch's tokens now, and the two that stock adds by itself.
+
+        That takes one sync, which also reads the scalars `also_read`. Their values are yielded.
+        """
+        model, spellings, scalars = self.model, None, also_read or {}
+        wanted = [*scalars.values(), *(texts if model.use_bpe_char_tokenizer else ())]
+        values = torch.cat([each.flatten().long() for each in wanted]).tolist() if wanted else []
         if model.use_bpe_char_tokenizer:
-            added = [texts[0].new_full((1,), token) for token in (model.eos_id, model.cfg_unk_token_id)]
-            spellings = Spellings.of(model.cas_encoder, torch.cat([text.flatten() for text in (*texts, *added)]))
+            tokens = (*values[len(scalars) :], model.eos_id, model.cfg_unk_token_id)
+            spellings = Spellings.of(model.cas_encoder, tokens, texts[0].device)
         with overridden(self, "_spellings", spellings):
-            yield
+            yield dict(zip(scalars, values, strict=False))

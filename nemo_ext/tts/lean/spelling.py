@@ -1,5 +1,6 @@
 """The character-aware encoder, run once on each distinct token."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +19,13 @@ class Spellings:
     embeddings: Tensor  # [count, width]
 
     @classmethod
-    def of(cls, encoder: Any, tokens: Tensor) -> "Spellings":
-        distinct = sorted(set(tokens.tolist()))
+    def of(cls, encoder: Any, tokens: Iterable[int], device: torch.device) -> "Spellings":
+        distinct = sorted(set(tokens))
         words = [encoder.subword_id_to_char_ids[token] for token in distinct]
         longest = max(map(len, words))
         padding = (encoder.vocab_size,) * longest
         rows = [(token, len(word), *(word + padding)[:longest]) for token, word in zip(distinct, words, strict=True)]
-        table = torch.tensor(rows).to(tokens.device, non_blocking=True)
+        table = torch.tensor(rows).to(device, non_blocking=True)
         lengths, characters = table[:, 1], table[:, 2:]
 
         encoded = CausalPass(encoder.encoder)(encoder.embed_tokens(characters))

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.tts.batches import Batch
 from nemo_ext.tts.lean.inputs import LeanInputs
 from nemo_ext.tts.lean.local_transformer import teacher_forced_logits
 from nemo_ext.tts.lean.recompute import Recomputation
-from nemo_ext.tts.timeline import at_steps, delayed, within
+from nemo_ext.tts.timeline import at_steps, delayed, stacked, within
 
 _TAKE_READY_MASKS = ("qwen2", "qwen3")  # Their `attention_mask` may be a mask for each type of layer.
 
@@ -25,6 +26,10 @@ class _Step:
 
     text_width: int
     recomputation: Recomputation
+    frames: Tensor | None = None  # The batch's `audio_codes_lens`, if they were counted early.
+    target_count: int | None = None  # How many audio targets those make.
+    phonemes: Tensor | None = None  # The batch's `phoneme_tokens`, if they are to be stacked.
+    first_phoneme: int | None = None
     latest_start: int = 0  # No channel starts later.
     phoneme_targets: int = 0
     audio_targets: int = 0
@@ -45,13 +50,17 @@ class LeanTraining(LeanInputs):
         return self._step is None
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        recomputation = Recomputation(self.model)
+        step = _Step(batch["text"].shape[1], recomputation)
+        early = self._to_read_early(batch, step)
         with (
-            Recomputation(self.model) as recomputation,
-            overridden(self, "_step", _Step(batch["text"].shape[1], recomputation)),
+            recomputation,
+            overridden(self, "_step", step),
             overridden(self.model, "_lt_helper", SimpleNamespace(compute_logits=self._local_logits)),
             overridden(self.model, "forward", functools.partial(self._decode, self.model.forward)),
-            self._spelled_once(batch["text"], batch["context_text_tokens"]),
+            self._spelled_once(batch["text"], batch["context_text_tokens"], also_read=early) as read,
         ):
+            step.target_count, step.first_phoneme = read.get("target_count"), read.get("first_phoneme")
             return self._stock("training_step")(batch, batch_idx)
 
     def prepare_context_tensors(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -75,15 +84,8 @@ class LeanTraining(LeanInputs):
         apply_corruption: bool = False,
         dropout_complete_phoneme_channel: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, str | None]:
-        model, ids = self.model, self.model.phoneme_tokenizer
-        clean, lengths = model.stack_codes(
-            phoneme_tokens[:, None],
-            phoneme_tokens_lens,
-            ids.bos_token_id,
-            ids.eos_token_id,
-            model.phoneme_stacking_factor,
-            1,
-        )
+        model = self.model
+        clean, lengths = self._phoneme_steps(phoneme_tokens, phoneme_tokens_lens)
         fed, corruption = model.corrupt_stacked_phoneme_tokens(clean, lengths) if apply_corruption else (clean, None)
         if self._step:
             self._step.phoneme_targets = clean.shape[2] - 1
@@ -98,6 +100,8 @@ class LeanTraining(LeanInputs):
         targets, lengths = codes[:, :, 1:], steps - 1
         if self._step:
             self._step.audio_targets, self._step.audio_target_lengths = targets.shape[2], lengths
+            if audio_codes_lens is not self._step.frames:
+                self._step.target_count = None
         return *self._channel(model.embed_audio_tokens(codes[:, :, :-1]), lengths, delay), targets, lengths
 
     def slice_sequence_embeddings(
@@ -129,12 +133,34 @@ class LeanTraining(LeanInputs):
     def _decode(self, forward: Callable[..., Any], inputs_embeds: Tensor, attention_mask: Tensor) -> Any:
         step = self._step
         assert step is not None and step.audio_target_lengths is not None
-        step.supervised = self._audio_mask(step.audio_target_lengths, step.audio_targets).nonzero(as_tuple=True)
+        if step.target_count is not None and getattr(self.model, "_loss_mask", None) is None:
+            step.supervised = _places_within(step.audio_target_lengths, step.target_count)
+        else:
+            step.supervised = self._audio_mask(step.audio_target_lengths, step.audio_targets).nonzero(as_tuple=True)
         # The channels are as wide as they could be; the decoder gets only the steps that some row uses.
         inputs = inputs_embeds[:, : attention_mask.shape[1]].contiguous()
         heads = {"audio_steps": len(step.supervised[0]), "phoneme_steps": len(inputs) * step.phoneme_targets}
         with step.recomputation.in_decoder(**heads):
             return forward(inputs_embeds=inputs, attention_mask=_mask_for(self.model.decoder, attention_mask))
+
+    def _to_read_early(self, batch: Batch, step: _Step) -> dict[str, Tensor]:
+        """Scalars that would each cost a sync later, and can share one now, with the text if that is spelled."""
+        model, scalars = self.model, {}
+        if model.phoneme_tokenizer is not None and model.phoneme_stacking_factor > 1 and "phoneme_tokens" in batch:
+            step.phonemes = batch["phoneme_tokens"]
+            scalars["first_phoneme"] = batch["phoneme_tokens"][0, 0]
+        if (scalars or model.use_bpe_char_tokenizer) and "audio_codes" in batch:
+            step.frames = batch["audio_codes_lens"]
+            scalars["target_count"] = (batch["audio_codes_lens"] // model.frame_stacking_factor + 1).sum()
+        return scalars
+
+    def _phoneme_steps(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Stock's `stack_codes`, which syncs to see whether the tokens open with a BOS, and gives that a whole step."""
+        ids, factor, step = self.model.phoneme_tokenizer, self.model.phoneme_stacking_factor, self._step
+        if step and tokens is step.phonemes and step.first_phoneme == ids.bos_token_id:
+            with_whole_bos = pad(tokens[:, None, 1:], (factor, 0), value=ids.bos_token_id)
+            return stacked(with_whole_bos, lengths + factor - 1, factor, fill=ids.eos_token_id)
+        return self.model.stack_codes(tokens[:, None], lengths, ids.bos_token_id, ids.eos_token_id, factor, 1)
 
     def _channel(
         self, embedded: Tensor, lengths: Tensor, delay: Tensor, dropped: bool = False
@@ -165,6 +191,14 @@ class LeanTraining(LeanInputs):
         """The mean over the last axis of `codes`. One call, since each slice of `logits` costs a whole gradient."""
         losses = self.model.cross_entropy_loss(logits.reshape(codes.numel(), -1), codes.flatten().long())
         return losses.view(codes.shape).mean(dim=-1)
+
+
+def _places_within(lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """The row and the step of each place before its row's length. Knowing their `total`, it needs no sync."""
+    lengths = lengths.long()
+    rows = torch.repeat_interleave(lengths, output_size=total)
+    row_starts = lengths.cumsum(dim=0) - lengths
+    return rows, torch.arange(total, device=lengths.device) - row_starts[rows]
 
 
 def _mask_for(decoder: Any, padding_mask: Tensor) -> Tensor | dict[str, None]:
