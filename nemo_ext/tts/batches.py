@@ -13,6 +13,8 @@ USER_TURN_PLACES = "user_audio_turn_splitted_indices"  # [turns, 3]: row, start 
 USER_TURN_CODES = "user_turn_codes"  # [turns, codebooks, frames]: the cached turns, with `_lens` and `_indices` too
 # The context of rows that have no cached one, in a batch where others do: [rows, samples], with `_lens` and `_rows`.
 UNCACHED_CONTEXT = "uncached_context_audio"
+# [batch, 2]: whether a row starts, and whether it ends, in the middle of an agent's turn. Absent if none does.
+CROPPED_TURNS = "cropped_turns"
 
 
 def holds_user_turn(batch: Batch, key: str = USER_TURNS) -> bool:

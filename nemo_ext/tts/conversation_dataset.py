@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nemo_ext.errors import InputError
 from nemo_ext.tts import options
-from nemo_ext.tts.batches import USER_TURN_CODES, USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS
+from nemo_ext.tts.batches import CROPPED_TURNS, USER_TURN_CODES, USER_TURN_LENGTHS, USER_TURN_PLACES, USER_TURNS
 from nemo_ext.tts.contexts import MixedContextDataset
 from nemo_ext.tts.conversations import (
     agent_audio,
@@ -31,6 +31,8 @@ from nemo_ext.tts.conversations import (
 
 _STOCK_SPEAKER = "| Language:en Dataset:conversations Speaker:agent |"  # NeMo's dataset insists on this form.
 
+_OVERHANG = 0.05  # Seconds by which a rounded timestamp may stick out of a cut that nothing cropped.
+
 
 class ConversationDataset(MixedContextDataset):
     """NeMo's dataset, for cuts whose supervisions name the speaker: user, agent or assistant.
@@ -41,6 +43,7 @@ class ConversationDataset(MixedContextDataset):
 
     A batch has stock's keys, with `text` laid out in time, and these:
         agent_mask, user_mask: `[batch, steps]`.
+        cropped_turns: `[batch, 2]`, if any row starts or ends in the middle of an agent's turn.
         user_audio_turn_splitted: `[turns, samples]`, with `..._lens` `[turns]` and `..._indices` `[turns, 3]` (row,
             start sample, end sample). All three are None if no turn is left to encode.
         user_turn_codes: `[turns, codebooks, frames]`, with `..._lens` and `..._indices`, if any turn is cached.
@@ -98,6 +101,9 @@ class ConversationDataset(MixedContextDataset):
                 self._speaking(cut, role, count, len(text)) for (cut, count), text in zip(rows, texts, strict=True)
             ]
             batch[f"{role}_mask"] = pad_sequence(masks, batch_first=True)
+        cropped = torch.tensor([[_is_mid_turn(cut, 0), _is_mid_turn(cut, cut.duration)] for cut in conversations])
+        if cropped.any():
+            batch[CROPPED_TURNS] = cropped
         return batch | self._user_turns(conversations if self.load_user_audio else [])
 
     def _as_one_utterance(self, cut: Cut, cached: bool) -> Cut:
@@ -184,6 +190,12 @@ class ConversationDataset(MixedContextDataset):
                 batch[f"{key}_lens"] = torch.tensor([len(turn) for turn, _ in placed])
                 batch[f"{key}_indices"] = torch.tensor([place for _, place in placed])
         return batch
+
+
+def _is_mid_turn(cut: Cut, edge: float) -> bool:
+    """Whether one of the agent's turns lies across `edge`, which is the cut's start or its end."""
+    across = [turn for turn in turns_of(cut, "agent") if turn.start < edge < turn.end]
+    return any((turn.end - edge if edge else -turn.start) > _OVERHANG for turn in across)
 
 
 def _refuse_lost_codes(cut: Cut) -> None:

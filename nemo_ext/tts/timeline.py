@@ -82,6 +82,22 @@ def supervised_steps(agent_mask: Tensor, target_lengths: Tensor, length: int) ->
     return (speaking | turn_ends(agent_mask, target_lengths, length) | (remaining <= 2)) & (remaining > 0)
 
 
+def uncropped_steps(agent_mask: Tensor, cropped: Tensor, target_lengths: Tensor, length: int) -> Tensor:
+    """The targets that a crop has not made false, `[batch, length]`.
+
+    A turn that began before its row has text that is never spoken, and one that outlasts its row does not end at the
+    row's EOS. Each row keeps one target at least, so that no loss is a mean of nothing.
+
+    Args:
+        cropped: `[batch, 2]`, whether each row starts, and whether it ends, in the middle of a turn.
+    """
+    at_start, at_end = cropped.long().unbind(dim=1)
+    end = (target_lengths - at_end).clamp(min=1)
+    opening_turn = agent_mask.long().cumprod(dim=1).sum(dim=1) + 1  # With its EOS.
+    start = torch.minimum(opening_turn * at_start, end - 1)
+    return within(end, length) & ~within(start, length)
+
+
 def after_user_turn(batch: Batch, turn: Tensor, steps: int, *, pad_id: int) -> dict[str, Any]:
     """A one-row `batch` as the reply to `turn`, `[1, samples]`, which takes the first `steps` steps."""
     device = batch["text"].device

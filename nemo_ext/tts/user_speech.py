@@ -28,12 +28,21 @@ from torch import Tensor
 from nemo_ext.errors import InputError
 from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.tts import contexts, options, replies, similarity
-from nemo_ext.tts.batches import UNCACHED_CONTEXT, Batch
+from nemo_ext.tts.batches import CROPPED_TURNS, UNCACHED_CONTEXT, Batch
 from nemo_ext.tts.conversation_dataset import ConversationDataset
 from nemo_ext.tts.lean import LeanEasyMagpieTTSModel
 from nemo_ext.tts.replies import Replies
 from nemo_ext.tts.stock import EasyMagpieTTSModel, has_multi_turn, loader_options
-from nemo_ext.tts.timeline import after_user_turn, at_steps, delayed, silenced, supervised_steps, turn_ends, within
+from nemo_ext.tts.timeline import (
+    after_user_turn,
+    at_steps,
+    delayed,
+    silenced,
+    supervised_steps,
+    turn_ends,
+    uncropped_steps,
+    within,
+)
 from nemo_ext.tts.user_audio import (
     has_context,
     samples_per_step,
@@ -166,14 +175,23 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
             channel = channel + heard * within(lengths, channel.shape[1])[..., None]
         if dialogue:
             dialogue.target_lengths, agent_mask = target_lengths, dialogue.batch.get("agent_mask")
-            if options.multi_turn(self.cfg)["mask_user_on_loss"]:
-                if agent_mask is None:
-                    raise InputError("model.mask_user_on_loss needs `agent_mask`, [batch, steps], in every batch.")
-                dialogue.loss_mask = supervised_steps(agent_mask, target_lengths, targets.shape[2])
+            dialogue.loss_mask = self._targets_that_count(dialogue.batch, target_lengths, targets.shape[2])
             if agent_mask is not None:
                 ends = turn_ends(agent_mask, target_lengths, targets.shape[2])
                 targets = targets.masked_fill(ends[:, None], self.audio_eos_id)
         return channel, lengths, targets, target_lengths, *more
+
+    def _targets_that_count(self, batch: Batch, target_lengths: Tensor, width: int) -> Tensor | None:
+        """`[batch, width]`, or None if all do."""
+        mask = None
+        if options.multi_turn(self.cfg)["mask_user_on_loss"]:
+            if batch.get("agent_mask") is None:
+                raise InputError("model.mask_user_on_loss needs `agent_mask`, [batch, steps], in every batch.")
+            mask = supervised_steps(batch["agent_mask"], target_lengths, width)
+        if CROPPED_TURNS in batch:
+            uncropped = uncropped_steps(batch["agent_mask"], batch[CROPPED_TURNS], target_lengths, width)
+            mask = uncropped if mask is None else mask & uncropped
+        return mask
 
     def compute_loss(self, logits: Tensor, audio_codes: Tensor, audio_codes_lens: Tensor, **rest: Any) -> Any:
         mask = self._loss_mask

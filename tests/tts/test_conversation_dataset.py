@@ -81,6 +81,15 @@ def test_a_window_of_a_conversation_gets_its_own_part_of_every_channel(tmp_path,
         np.testing.assert_array_equal(batch["audio"][0, :4800], AGENT_AUDIO[9600:14400])
 
 
+def test_only_a_cut_that_was_cropped_while_the_agent_spoke_is_marked_so(tmp_path):
+    talk = conversation(tmp_path)
+    windows = [talk.truncate(duration=seconds) for seconds in (0.3, 0.6, 0.9, 0.99)]
+    windows += [talk.truncate(offset=seconds) for seconds in (0.21, 0.3, 0.45)]
+    starts, ends = batch_of(talk, *windows)["cropped_turns"].T
+    assert (steps_of(starts), steps_of(ends)) == ([6], [1, 3])
+    assert "cropped_turns" not in batch_of(talk, conversation(tmp_path, UTTERANCE, name="book"))
+
+
 def test_a_single_utterance_gives_stocks_batch_and_no_user_turn(tmp_path):
     cut = conversation(tmp_path, UTTERANCE)
     dataset = {"shar_path": write_shar(tmp_path, [cut]), "batch_size": 1, "force_finite": True, "shard_seed": 0}

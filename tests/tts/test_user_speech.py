@@ -12,6 +12,7 @@ from torch.nn.functional import one_hot
 from nemo_ext import ExactEvaluation
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.errors import InputError
+from nemo_ext.tts.batches import CROPPED_TURNS
 from nemo_ext.tts.options import ENDS_TURNS
 from nemo_ext.tts.stock import has_multi_turn
 from tests.support.simulated_device_or_cuda import on_second_device
@@ -178,6 +179,24 @@ def test_mask_user_on_loss_averages_over_the_agents_steps_and_an_eos_after_each_
             targets = [model.audio_eos_id] * 2 if step in ends else codes[row, :, step]
             terms += [-log_probs[row, step, codebook, target] for codebook, target in enumerate(targets)]
     assert loss == pytest.approx(torch.stack(terms).mean().item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("lean_steps", [True, False])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_crop_teaches_neither_an_eos_nor_a_turn_whose_start_is_lost(masked, lean_steps):
+    model = build_model(Ours, **MULTI_TURN, mask_user_on_loss=masked, lean_steps=lean_steps)
+    model.final_proj.bias.data.view(2, -1)[:, model.audio_eos_id] = -100  # So only a target gives it a gradient.
+    batch = conversation(model) | {"agent_mask": torch.ones(2, 24, dtype=torch.bool)}
+    batch["agent_mask"][0, 5] = False  # Row 0 has two turns, and row 1 has one.
+    first, second = (batch["audio_codes_lens"] + 1).tolist()
+
+    def share_of_eos_targets(*cropped):
+        loss = model.training_step(batch | {CROPPED_TURNS: torch.tensor(cropped, dtype=torch.bool)}, 0)
+        return -torch.autograd.grad(loss, model.final_proj.bias)[0].view(2, -1)[:, model.audio_eos_id].sum().item()
+
+    assert share_of_eos_targets((0, 0), (0, 0)) == pytest.approx(3 / (first + second), rel=1e-5)
+    assert share_of_eos_targets((0, 1), (0, 0)) == pytest.approx(2 / (first - 1 + second), rel=1e-5)
+    assert share_of_eos_targets((1, 0), (1, 1)) == pytest.approx(1 / (first - 6 + 1), rel=1e-5)
 
 
 def test_the_local_transformers_loss_is_masked_too_and_a_full_mask_changes_nothing(tmp_path):
