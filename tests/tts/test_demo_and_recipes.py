@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ from nemo_ext.cli.main import main
 from nemo_ext.formats.files import recipe_path
 from nemo_ext.testing.toy_tts import single_turn
 from tests.support import single_turn_emtts
+from tests.support.ranks import on_ranks
 from tests.support.tiny_emtts import assets, make_trainer
 from tests.tts.conversations import TURNS, UTTERANCE, conversation, write_shar
 
@@ -43,6 +45,12 @@ def python(*arguments, folder):
     return done.stdout
 
 
+def run_example(_, *arguments):
+    """For `on_ranks`, whose processes have imported NeMo already."""
+    sys.argv = [str(EXAMPLE), *arguments]
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+
 def test_only_the_conditioned_model_learns_and_generates_the_right_reply_and_ends_it(demo):
     _, results = demo
     assert results["conditioned"][0] < results["unconditioned"][0]
@@ -63,7 +71,7 @@ def test_the_demo_does_not_write_into_a_folder_in_use(demo, capsys):
 
 def test_the_example_trains_the_tiny_recipe_and_a_fresh_process_restores_it(demo, tmp_path):
     overrides = [f"assets={demo[0]}", f"exp_manager.exp_dir={tmp_path}", "trainer.max_steps=2"]
-    python(EXAMPLE, "--config-name=tiny", *overrides, "trainer.limit_train_batches=2", folder=tmp_path)
+    on_ranks(1, run_example, "--config-name=tiny", *overrides, "trainer.limit_train_batches=2")
     (saved,) = tmp_path.rglob("*.nemo")
     script = f"""
 from nemo.core.classes import ModelPT

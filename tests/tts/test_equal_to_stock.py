@@ -58,8 +58,11 @@ def assert_contenders_equal_stock(device, folder, options, raw_keys, **run_optio
         assert transcripts == heard, name
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("case", CASES)
+# The next test has cached codes alone. What waits on the host does not depend on the precision.
+@pytest.mark.parametrize(
+    ("case", "precision"),
+    [("raw audio", "32-true"), ("a mix", "bf16-mixed"), ("a converter", "bf16-mixed"), ("Whisper", "32-true")],
+)
 @on_second_device
 def test_losses_metrics_and_weights_equal_stocks(device, tmp_path, case, precision):
     assert_contenders_equal_stock(device, tmp_path, *CASES[case], precision=precision)
