@@ -11,7 +11,7 @@ from nemo.core.config import hydra_runner
 from nemo.utils.exp_manager import exp_manager
 from omegaconf import DictConfig
 
-from nemo_ext.tts.codec_record import refuse_codes_of_another_codec
+from nemo_ext.tts.codec_record import refuse_loaders_of_another_codec
 from nemo_ext.tts.stock import use_float32_decoder, warn_of_nemos_reader
 
 
@@ -23,7 +23,7 @@ def main(cfg: DictConfig) -> None:
     model = get_class(cfg.model.target)(cfg=cfg.model, trainer=trainer)
     # Our subclass needs none of these three; stock's class does.
     use_float32_decoder(model)
-    refuse_codes_of_another_codec(model, cfg.model)
+    refuse_loaders_of_another_codec(model)
     warn_of_nemos_reader(model)
     model.maybe_init_from_pretrained_checkpoint(cfg)
     trainer.fit(model)

@@ -105,6 +105,7 @@ class Accelerate(Callback, Serialization):
         elif reason := (steps := import_module(TTS_STEPS)).why_not_lean(model):
             outcomes.skip("tts_step", reason)
         else:
+            import_module("nemo_ext.tts.codec_record").refuse_loaders_of_another_codec(model)
             self._undo.enter_context(steps.lean_steps(model, compares=False))  # That waits for the model's device.
 
     def _add_callbacks(self, trainer: Any, stage: str, choices: Choices, outcomes: Outcomes) -> None:

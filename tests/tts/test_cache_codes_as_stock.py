@@ -7,16 +7,19 @@ import pytest
 import soundfile
 import torch
 from lhotse import CutSet, MonoCut, Recording, SupervisionSegment
-from lhotse.shar import AudioTarWriter, JsonlShardWriter
+from lhotse.array import Array, TemporalArray
+from lhotse.shar import ArrayTarWriter, AudioTarWriter, JsonlShardWriter
 from lhotse.shar.utils import to_shar_placeholder
 from lhotse.utils import fastcopy
 from omegaconf import OmegaConf
 
+from nemo_ext import Accelerate
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.errors import InputError
 from nemo_ext.testing.toy_tts.models import tiny_codec
+from nemo_ext.tts.codec_record import refuse_codes_of_another_codec
 from tests.support.damaged_sets import KINDS, damaged
-from tests.support.tiny_emtts import assets, build_model
+from tests.support.tiny_emtts import assets, build_model, make_trainer
 from tests.tts.conversations import UTTERANCE, conversation, write_shar
 from tests.tts.test_cache_codes import alone, contents, data, loud, padded, run
 
@@ -174,21 +177,60 @@ def without_origin(cut):
     return cut.drop_custom("shard_origin")
 
 
+def write_another_codec(path):
+    torch.manual_seed(1)  # NeMo's loader leaves the seed at 0, which gives the usual codec again.
+    tiny_codec().save_to(str(path))
+
+
 def test_a_model_refuses_codes_of_another_codec_by_both_names(tmp_path):
     write_speech(tmp_path)
     assert run(write_rows(tmp_path / "rows.json", {}), tmp_path / "shar") == 0
-    tiny_codec().save_to(str(tmp_path / "other.nemo"))
+    write_another_codec(tmp_path / "other.nemo")
     other = {"codecmodel_path": str(tmp_path / "other.nemo")}
-    message = r"shar holds codes of codec\.nemo \(50 Hz.*codecmodel_path is other\.nemo \(50 Hz"
+    message = r"shar/cuts\.000000\.jsonl\.gz holds codes of codec\.nemo \(50 Hz.*codecmodel_path is other\.nemo \(50 Hz"
     with pytest.raises(InputError, match=message):
         build_model(Ours, **other, train_ds=data(tmp_path / "shar", 1))
     nested = {"dataset": {"input_cfg": [{"type": "lhotse_shar", "shar_path": [[str(tmp_path / "shar"), 1.0]]}]}}
     with pytest.raises(InputError, match=message):
         build_model(Ours, **other).setup_training_data(OmegaConf.create(nested | {"use_lhotse": True}))
 
+    with pytest.raises(InputError, match=message):
+        make_trainer(tmp_path, callbacks=[Accelerate()]).fit(build_model(**other, train_ds=data(tmp_path / "shar", 1)))
+
     (tmp_path / "renamed.nemo").write_bytes((assets() / "codec.nemo").read_bytes())
     model = build_model(Ours, codecmodel_path=str(tmp_path / "renamed.nemo")).bfloat16()
     model.setup_training_data(OmegaConf.create(data(tmp_path / "shar", 1)))
+
+
+def test_a_shar_that_was_merged_from_two_codecs_caches_is_refused_by_the_shard(tmp_path, stock):
+    write_speech(tmp_path)
+    rows, shar = write_rows(tmp_path / "rows.json", {}, {}), tmp_path / "shar"
+    write_another_codec(tmp_path / "other.nemo")
+    assert run(rows, shar, "--shard-size", "1") == 0
+    assert run(rows, tmp_path / "other", "--shard-size", "1", "--codec", str(tmp_path / "other.nemo")) == 0
+    for path in (tmp_path / "other").glob("*.000001.*"):
+        path.replace(shar / path.name)
+    listed = [str(path) for path in sorted(shar.glob("cuts.*"))]
+    for shar_path in (str(shar), {"cuts": listed}, {"cuts": f"{shar}/cuts.{{000000..000001}}.jsonl.gz"}):
+        with pytest.raises(InputError, match=r"cuts\.000001\.jsonl\.gz holds codes of other\.nemo"):
+            refuse_codes_of_another_codec(stock, OmegaConf.create({"shar_path": shar_path}))
+
+
+def test_nvidias_codes_are_judged_by_their_frames_and_not_by_the_rate_that_they_claim(tmp_path, stock):
+    write_speech(tmp_path)
+    cuts = write_nvidias_layout(tmp_path / "nvidia", tmp_path / "speech.wav")["cuts"][1:]  # One cut of 0.37 s.
+    codes = str(tmp_path / "codes.000001.tar")
+
+    def check(frames):
+        # NVIDIA's script writes 21.5 Hz unless it is told the codec's rate.
+        manifest = TemporalArray(Array("shar", "", "", [2, frames]), temporal_dim=-1, frame_shift=1 / 21.5, start=0)
+        with ArrayTarWriter(codes, shard_size=None, compression="numpy") as writer:
+            writer.write("cut-1", np.zeros((2, frames), np.int32), manifest)
+        refuse_codes_of_another_codec(stock, {"shar_path": {"cuts": cuts, "target_codes": [codes]}})
+
+    check(19)
+    with pytest.raises(InputError, match=r"codes\.000001\.tar holds codes of a codec of about 21\.6 Hz"):
+        check(8)
 
 
 def test_a_cache_that_names_no_codec_is_refused_by_its_frame_rate(tmp_path):
