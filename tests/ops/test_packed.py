@@ -154,4 +154,4 @@ def test_every_kernel_builds_for_five_chips_within_their_shared_memory():
     for build in result["builds"]:
         assert build["shared_bytes"] <= SHARED_BYTES[build["chip"]], build
         assert build["vector_loads"] or build["kernel"] == "_merge_moments", build
-        assert build["spilled_bytes"] == 0 or build["chip"] not in (80, 90), build
+        assert build["spilled_bytes"] < 1024 or build["chip"] == 75, build

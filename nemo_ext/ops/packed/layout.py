@@ -89,7 +89,7 @@ class Layout:
     places: Tensor
     padding_places: Tensor
     reported_lengths: Tensor
-    _blank_frames: dict[int, int] = field(default_factory=dict)
+    _blank_frames: dict[int, int] = field(default_factory=dict, init=False)
 
     @classmethod
     def plan(
