@@ -31,7 +31,7 @@ _FRAME_BY_FRAME = (
 )
 _NOT_STOCKS = (
     "the encoder's padded frames no longer hold stock's values. If the script reads them where no gradient shows it, "
-    "as in pooling embeddings without their lengths, use stock's encoder, as NEMO_EXT=-encoder does."
+    "as a probe on the detached output would, use stock's encoder, as NEMO_EXT=-encoder does."
 )
 _READS = "may read padded frames"
 
@@ -60,16 +60,17 @@ class PaddingReaders:
         self._evidence: list[tuple[Hashable, Tensor]] = []
         self._watched_path: Hashable = None
         self._heads_take_single_frames = True
-        self._last_reason: str | None = None
+        self._last_decision: tuple[str | None, Hashable] = None, None
 
     def reason(self, encoder: Any, time: int, length: Tensor | None) -> str | None:
         """Why this call's padded frames must be stock's."""
         if torch._C._current_graph_task_id() >= 0:  # A checkpoint repeats the call, and needs the same path.
-            return self._last_reason
+            reason, self._watched_path = self._last_decision
+            return reason
         reason = self._receiver_reason(encoder)
         if reason and (length is None or bool((length >= time).all())):
             reason = None  # There is no padding.
-        self._last_reason = reason
+        self._last_decision = reason, self._watched_path
         return reason
 
     def observe(self, encoded: Tensor, length: Tensor, is_packed: bool = False) -> Tensor:
@@ -109,8 +110,7 @@ class PaddingReaders:
             return f"{type(owner).__name__}.{receiver.f_code.co_name} {_READS}"
         parts = (id(part) for each in owners for part in each._modules.values())  # A new head starts afresh.
         path = (is_nemos, *(frame.f_code for frame in forwards or [receiver]), *parts)
-        may_infer = is_nemos or (is_known and not torch.is_grad_enabled() and not _has_an_optimizer())
-        if (reason := self._gradient_reason(encoder, path, may_infer)) is None:
+        if (reason := self._gradient_reason(encoder, path, is_nemos)) is None:
             encoder.guard.say_once(_NOT_STOCKS)
         return reason
 
@@ -125,7 +125,7 @@ class PaddingReaders:
             self._heads_take_single_frames = all(map(_takes_single_frames, self._heads[1].parts.values()))
         return (change := self._heads[1].customisation) and f"{change.partition(',')[0]}, which {_READS}"
 
-    def _gradient_reason(self, encoder: Any, path: tuple[Any, ...], may_infer: bool) -> str | None:
+    def _gradient_reason(self, encoder: Any, path: tuple[Any, ...], is_nemos: bool) -> str | None:
         while self._evidence:
             shown_path, findings = self._evidence.pop()
             is_telling, is_read = findings.tolist()
@@ -138,9 +138,8 @@ class PaddingReaders:
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in encoder.parameters()):
             self._watched_path = path
             return "no backward pass has shown yet that padded frames are ignored" if reads is None else None
-        # NeMo's code reads without gradients what it read with them. A script's call may be of a teacher.
-        is_nemos = path[0]
-        return None if may_infer and not (is_nemos and reads is None) else f"its caller {_READS}, and no gradient tells"
+        # NeMo's code reads without gradients what it read with them. A script may do anything with them.
+        return None if is_nemos and reads is not None else f"its caller {_READS}, and no gradient tells"
 
 
 def caller_of(frame: FrameType) -> Any:
@@ -173,10 +172,3 @@ def _takes_single_frames(module: Any) -> bool:
 def _mixes_frames(module: nn.Module) -> bool:
     is_wide = isinstance(module, nn.Conv1d) and module.kernel_size != (1,)
     return is_wide or isinstance(module, nn.RNNBase | nn.BatchNorm1d | nn.SyncBatchNorm | nn.GroupNorm)
-
-
-def _has_an_optimizer() -> bool:
-    kinds = [torch.optim.Optimizer]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return any(getattr(kind.step, "hooked", False) for kind in kinds)  # Torch marks a class as it builds its first.

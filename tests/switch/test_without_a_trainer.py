@@ -7,6 +7,7 @@ import pytest
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
 from nemo.utils import logging
+from torch.utils.checkpoint import checkpoint
 
 from nemo_ext import Accelerate
 from nemo_ext.switch.guard import Guard
@@ -69,6 +70,32 @@ def test_a_square_of_padded_frames_that_starts_in_mid_run_shows_after_one_step()
             encoded, _ = model(input_signal=audio, input_signal_length=lengths)
             (encoded.square() if step else encoded[0, 0, 0]).sum().backward()
     assert len(passes) == 1
+
+
+def test_a_script_that_pools_a_padded_batch_without_gradients_gets_stocks_embeddings():
+    @torch.no_grad()
+    def script():
+        audio, lengths, *_ = batch_of()
+        return build_model("rnnt").eval()(input_signal=audio, input_signal_length=lengths)[0].mean(2)
+
+    expected, actual, log = on_stock_and_switched(script)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+    assert "no gradient tells" in log
+
+
+def test_a_plain_loop_may_checkpoint_the_whole_model():
+    def script():
+        model, losses = build_model("ctc").train(), []
+        with packed_passes() as passes:
+            for batch in map(batch_of, range(3)):
+                inputs = {"input_signal": batch[0], "input_signal_length": batch[1]}
+                scores, frames, _ = checkpoint(model, **inputs, use_reentrant=False)
+                (loss := ctc_loss(model, scores, frames, batch)).backward()
+                losses += [loss.item(), model.encoder.pre_encode.out.weight.grad.norm().item()]
+        return losses, len(passes)
+
+    (expected, _), (losses, passes), _ = on_stock_and_switched(script)
+    assert losses == pytest.approx(expected, rel=1e-3) and passes
 
 
 def test_a_torch_layer_in_a_stock_head_may_mix_frames():
