@@ -144,7 +144,7 @@ def test_offsets_hold_past_two_to_the_31_cells(monkeypatch):
 @pytest.mark.slow
 def test_every_kernel_builds_for_five_chips_within_their_shared_memory():
     """Each chip at one of the sizes. Without arguments, that module builds every size for every chip."""
-    chosen = ["0.6b:75", "large-plain:80", "0.6b-float32:89", "0.6b:90", "heads-of-44:120"]
+    chosen = ["0.6b:75", "large:80", "large-plain:90", "0.6b-float32:89", "0.6b:90", "heads-of-44:120"]
     done = python("-m", "tests.ops.encoder_triton_build", *chosen, env={"TRITON_INTERPRET": None})
     result = json.loads(done.stdout)
     sources = "".join(path.read_text() for path in (ROOT / "nemo_ext/ops/packed/cuda").glob("*.py"))

@@ -164,6 +164,7 @@ def frame_audio(
         DITHERS=options.dither > 0,
         BLOCK=_SAMPLES,
         num_warps=8,
+        maxnreg=64,  # Left to itself, ptxas stops at 40 registers and spills.
         enable_fp_fusion=False,  # cuFFT then gets the very bits that stock gives it, and rounds them alike
     )
     return frame_lengths

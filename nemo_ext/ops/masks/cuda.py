@@ -9,7 +9,7 @@ from nemo_ext.ops.masks.boxes import Masks, SpanDraws
 from nemo_ext.ops.masks.cuda_adjusting import adjust
 from nemo_ext.ops.masks.cuda_balanced import place_balanced, store_box
 from nemo_ext.ops.masks.cuda_rows import row_means, warp
-from nemo_ext.ops.triton_tools import blocks, kernel, launch
+from nemo_ext.ops.triton_tools import AnyAddress, blocks, kernel, launch
 
 __all__ = ["adjust", "apply_masks", "place_balanced", "place_spans", "row_means", "warp"]
 
@@ -27,10 +27,10 @@ def _span(widths: tl.tensor, starts: tl.tensor, is_mask: tl.tensor, limit: tl.te
 @kernel
 def _place_spans(
     boxes: tl.tensor,
-    time_widths: tl.tensor,
-    time_starts: tl.tensor,
-    freq_widths: tl.tensor,
-    freq_starts: tl.tensor,
+    time_widths: AnyAddress,
+    time_starts: AnyAddress,
+    freq_widths: AnyAddress,
+    freq_starts: AnyAddress,
     lengths: tl.tensor,
     time_masks: tl.int64,
     freq_masks: tl.int64,

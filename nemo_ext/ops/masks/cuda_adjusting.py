@@ -8,7 +8,7 @@ from torch import Tensor
 from nemo_ext.ops.masks.cuda_balanced import below, store_box
 from nemo_ext.ops.masks.draws import AdjustingDraws
 from nemo_ext.ops.masks.settings import MaskSettings
-from nemo_ext.ops.triton_tools import kernel, launch
+from nemo_ext.ops.triton_tools import AnyAddress, kernel, launch
 
 _MASKS = 32
 
@@ -23,12 +23,12 @@ def _rounded_at_random(value: tl.tensor, draw: tl.tensor) -> tl.tensor:
 def _adjust(
     result: tl.tensor,
     warps: tl.tensor,
-    choices: tl.tensor,
-    count_roundings: tl.tensor,
-    height_roundings: tl.tensor,
-    duration_roundings: tl.tensor,
-    anchors: tl.tensor,
-    shifts: tl.tensor,
+    choices: AnyAddress,
+    count_roundings: AnyAddress,
+    height_roundings: AnyAddress,
+    duration_roundings: AnyAddress,
+    anchors: AnyAddress,
+    shifts: AnyAddress,
     boxes: tl.tensor,
     lengths: tl.tensor,
     time_masks: tl.int64,

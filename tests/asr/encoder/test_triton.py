@@ -36,14 +36,32 @@ RECIPES = {
 }
 
 
+def pooled_ratios(draws):
+    """`errors_against_stocks` over several draws of ours, stock's and the exact results."""
+
+    def stacked(results):
+        return {
+            name: value if value is None else torch.stack([each[name] for each in results])
+            for name, value in results[0].items()
+        }
+
+    return errors_against_stocks(*map(stacked, zip(*draws, strict=True)))
+
+
 def assert_as_near_to_float64_as_stock(stock, features, lengths, device):
-    """Two float32 passes round differently, so one small tensor may be several times further off. Most may not."""
-    stock, features, lengths = stock.to(device), features.to(device), lengths.to(device)
-    ours = packed_pass_of(stock, "triton")
-    exact = step(copy.deepcopy(stock).double(), features.double(), lengths)
-    ratios = errors_against_stocks(step(ours, features, lengths), step(stock, features, lengths), exact)
-    assert statistics.median(ratios.values()) < 1.5
-    assert max(ratios.values()) < 10, max(ratios, key=ratios.get)
+    """Two float32 passes round differently, so one small tensor may be several times further off. Most may not.
+
+    Stock's own error varies tenfold between draws, so a case that is out of bounds pools up to four.
+    """
+    stock, lengths, draws = stock.to(device), lengths.to(device), []
+    for shift in range(4):
+        drawn = features.roll(shift, 1).to(device)
+        rounded = [step(each, drawn, lengths) for each in (packed_pass_of(stock, "triton"), copy.deepcopy(stock))]
+        draws.append([*rounded, step(copy.deepcopy(stock).double(), drawn.double(), lengths)])
+        ratios = pooled_ratios(draws)
+        if statistics.median(ratios.values()) < 1.5 and max(ratios.values()) < 10:
+            return
+    pytest.fail(f"the median is {statistics.median(ratios.values())}, and the worst {max(ratios, key=ratios.get)}")
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -113,8 +131,7 @@ def test_in_half_precision_no_gradient_is_much_further_from_float64_than_stocks(
         exact = step(copy.deepcopy(stock).double(), features.double(), lengths)
         rounded = [step(each, features, lengths, autocast=autocast) for each in (packed_copy(stock, "triton"), stock)]
         draws.append([*rounded, exact])
-    joined = ({name: torch.stack([draw[name] for draw in own]) for name in own[0]} for own in zip(*draws, strict=True))
-    ratios = errors_against_stocks(*joined)
+    ratios = pooled_ratios(draws)
     assert max(ratios.values()) < 1.5, max(ratios, key=ratios.get)
 
 

@@ -9,7 +9,7 @@ from nemo_ext.ops.packed.cuda.common import column_tile, load, store, sums_shape
 from nemo_ext.ops.packed.operands import Affine, Norm, RunningStatistics
 from nemo_ext.ops.triton_tools import AnyAddress, blocks, kernel, launch
 
-_MERGED_UNITS = 16  # Few, since the programs are one for each block of channels.
+_MERGED_UNITS, _MERGED_CELLS = 16, 1024  # Few channels, since the programs are one for each block of channels.
 
 
 @triton.jit
@@ -19,10 +19,14 @@ def _moments_of_parts(
     """The count, the mean, and the variance plus eps. All are 0 for an empty part."""
     part = (start + tl.arange(0, PARTS).to(tl.int64))[:, None]
     own = moments + part * (2 * WIDTH + 1)
-    count = load(own + 2 * WIDTH, part < parts)
+    count = tl.load(own + 2 * WIDTH, part < parts, 0).to(tl.float64)
     mask = (count > 0) & (unit < WIDTH)
-    inverse_deviation = tl.load(own + WIDTH + unit, mask, 1)
-    return count, load(own + unit, mask), tl.where(mask, 1 / (inverse_deviation * inverse_deviation), 0)
+    inverse_deviation = tl.load(own + WIDTH + unit, mask, 1).to(tl.float64)
+    return (
+        count,
+        tl.load(own + unit, mask, 0).to(tl.float64),
+        tl.where(mask, 1 / (inverse_deviation * inverse_deviation), 0),
+    )
 
 
 @kernel
@@ -39,22 +43,23 @@ def _merge_moments(
     FRAMES: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    """Two passes, so that a large mean costs the variance no digits."""
+    """Two passes in float64. There are few parts, and an error here would shift every frame alike."""
     _, units = tile_position(WIDTH, UNITS)
     unit, is_unit = units[None, :], units < WIDTH
-    counts, sums = tl.full([FRAMES, 1], 0, tl.float32), tl.full([FRAMES, UNITS], 0, tl.float32)
+    counts, sums = tl.full([FRAMES, 1], 0, tl.float64), tl.full([FRAMES, UNITS], 0, tl.float64)
     for start in range(0, parts, FRAMES):
         own_count, own_mean, own_spread = _moments_of_parts(moments, start, parts, unit, WIDTH, FRAMES)
         counts += own_count
         sums += own_count * own_mean
     count = tl.sum(counts)
-    mean, sums = tl.sum(sums, 0) / count, tl.full([FRAMES, UNITS], 0, tl.float32)
+    mean, sums = tl.sum(sums, 0) / count, tl.full([FRAMES, UNITS], 0, tl.float64)
     for start in range(0, parts, FRAMES):
         own_count, own_mean, own_spread = _moments_of_parts(moments, start, parts, unit, WIDTH, FRAMES)
         sums += own_count * (own_spread + (own_mean - mean[None, :]) * (own_mean - mean[None, :]))
     spread = tl.where(is_unit, tl.sum(sums, 0) / count, 1)
+    tl.store(merged + WIDTH + units, (1 / tl.sqrt(spread)).to(tl.float32), is_unit)
+    mean, spread, count = mean.to(tl.float32), spread.to(tl.float32), count.to(tl.float32)
     tl.store(merged + units, mean, is_unit)
-    tl.store(merged + WIDTH + units, 1 / tl.sqrt(spread), is_unit)
     tl.store(merged + 2 * WIDTH + units, count, units == 0)
     if running_mean is not None:
         variance = tl.where(spread < eps, 0, spread - eps) * count / tl.maximum(count - 1, 1)
@@ -136,7 +141,7 @@ def _norm_swish_backward(
 
 def merge_moments(parts: Tensor, eps: float, running: RunningStatistics | None) -> Tensor:
     count, size = parts.shape
-    merged, (columns, tile) = parts.new_empty(size), column_tile(size // 2, _MERGED_UNITS)
+    merged, (columns, tile) = parts.new_empty(size), column_tile(size // 2, _MERGED_UNITS, _MERGED_CELLS)
     *buffers, momentum = running or (None, None, None, 0.0)
     launch(_merge_moments, columns, (merged, *buffers), parts, count, eps, momentum, **tile)
     return merged
