@@ -11,7 +11,15 @@ from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 MATRIX_PRODUCTS = (aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_)
-_ONLY_BOOKKEEPING = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "_local_scalar_dense", "detach")
+_ONLY_BOOKKEEPING = (
+    "empty",
+    "new_empty",
+    "_unsafe_view",
+    "lift_fresh",
+    "_local_scalar_dense",
+    "detach",
+    "promote_types",
+)
 _OVERWRITE_THEIR_FIRST = (aten.copy_, aten.fill_, aten.zero_, aten.bernoulli_, aten.zeros_like, aten.new_zeros)
 _WRITE_BY_INDEX = (aten.index_put_, aten.index_put, aten.index_fill_)
 
