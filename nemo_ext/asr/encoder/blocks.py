@@ -59,7 +59,7 @@ def describe_layer(
 
     def product(name: str, linears: list[Any], dtype: torch.dtype) -> tuple[Product, Sequence[Any]]:
         """Of several `linears`, side by side; and their biases."""
-        low_ranks = _add_low_ranks(weights, name, linears, dtype, seeds)
+        low_ranks = _add_low_ranks(weights, name, linears, dtype, seeds) if any(map(is_lora, linears)) else []
         matrices, biases = zip(*map(_weight_and_bias, linears), strict=True)
         weights.cast[name] = matrices, dtype
         return Product(name, low_ranks), biases
@@ -87,7 +87,7 @@ def describe_layer(
         up = opening("attention", norm, [own["linear_q"], own["linear_k"], own["linear_v"]], precision.attention)
         if positions is not None:
             projection, _ = product("positions", [own["linear_pos"]], precision.attention)
-            weights.plain.update(u=module.pos_bias_u, v=module.pos_bias_v)
+            weights.plain["u"], weights.cast["v"] = module.pos_bias_u, ([module.pos_bias_v], precision.attention)
         if module.use_pytorch_sdpa:
             dropout = seeds.dropout(module.dropout_rate, module.training)
         else:

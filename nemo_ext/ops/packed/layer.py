@@ -35,7 +35,8 @@ class Backward(NamedTuple):
         return Affine(self.sums[f"{name}.weight"], self.sums.get(f"{name}.bias"))
 
     def add_weight_gradients(self, product: Product, grad: Tensor, x: Tensor | None) -> None:
-        self.gradients.update(product.weight_gradients(self.kernels, grad, x, self.weights, self.needed))
+        if x is not None:
+            product.add_weight_gradients(self.gradients, self.kernels, grad, x, self.weights, self.needed)
 
 
 class Middle(Protocol):

@@ -124,7 +124,10 @@ class _Run:
     def _attention(self) -> Results:
         width, heads, dtype = self.variant.width, self.variant.heads, self.precision.attention
         qkv, grad = self._noise(self.frames, 3 * width, dtype=dtype), self._noise(self.frames, width, dtype=dtype)
-        u, v = (self._noise(heads, width // heads) if self.variant.is_relative else None for _ in range(2))
+        u, v = (
+            self._noise(heads, width // heads, dtype=each) if self.variant.is_relative else None
+            for each in (None, dtype)
+        )
         relative = (
             None if u is None or v is None else Relative(self._noise(self.layout.offsets, width, dtype=dtype), u, v)
         )

@@ -49,20 +49,18 @@ class Product(NamedTuple):
         return grad_x
 
     def needs_input(self, needed: Collection[str]) -> bool:
-        """Whether `weight_gradients` has anything to do."""
+        """Whether `add_weight_gradients` has anything to do."""
         return self.weight in needed or bool(self.low_ranks)
 
-    def weight_gradients(
-        self, kernels: Kernels, grad: Tensor, x: Tensor | None, weights: Tensors, needed: Collection[str]
-    ) -> Tensors:
-        if x is None:
-            return {}
-        gradients = {self.weight: torch.mm(grad.t(), x)} if self.weight in needed else {}
+    def add_weight_gradients(
+        self, gradients: Tensors, kernels: Kernels, grad: Tensor, x: Tensor, weights: Tensors, needed: Collection[str]
+    ) -> None:
+        if self.weight in needed:
+            gradients[self.weight] = torch.mm(grad.t(), x)
         for term in self.low_ranks:
             own, dropped = grad[:, term.columns], term.dropped(kernels, x)
             gradients[term.a] = _scaled_product(torch.mm(own, weights[term.b]).t(), dropped, term.scale)
             gradients[term.b] = _scaled_product(own.t(), F.linear(dropped, weights[term.a]), term.scale)
-        return gradients
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
