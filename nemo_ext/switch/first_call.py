@@ -87,8 +87,10 @@ def _swap_at_first_call(model: Any, called: Replacement) -> None:
     from nemo_ext.switch.guard import transform_reason
     from nemo_ext.switch.outcomes import Outcomes
     from nemo_ext.switch.swap import keep_stock, swap_modules
+    from nemo_ext.switch.tdt_loss import restore_tdt_loss
 
     idle.settle(VARIABLE)
+    restore_tdt_loss(model)
     features = [row.feature for row in REPLACEMENTS]
     trains = torch.is_grad_enabled() or called.feature in ("spec_augment", "joint")
     outcomes = Outcomes.for_stage(choices.checked(VARIABLE), features, "fit" if trains else "predict")

@@ -114,6 +114,7 @@ def test_a_new_vocabulary_trains_and_survives_saving(family, clips, tmp_path):
     assert model.joint.loss is model.loss and 0 < logged[0]["train_loss"] < 1000
     model.save_to(str(tmp_path / "model.nemo"))
     restored = ASRModel.restore_from(str(tmp_path / "model.nemo"))
+    assert model.loss._loss.blank == restored.loss._loss.blank
     assert (type(restored.joint), restored.joint.gradient_tolerance) == (FusedTransducerJoint, 0)
     torch.testing.assert_close(restored.joint.state_dict(), model.joint.state_dict(), rtol=0, atol=0)
 

@@ -1,4 +1,5 @@
 NAMES = [
+    ("nemo.collections.asr.losses.rnnt", "RNNTLoss._blank"),
     ("nemo.collections.asr.losses.rnnt", "RNNTLoss._loss"),
     ("nemo.collections.asr.modules.rnnt", "RNNTJoint._fuse_loss_wer"),
     ("nemo.collections.asr.modules.rnnt", "RNNTJoint._loss"),

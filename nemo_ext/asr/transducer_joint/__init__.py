@@ -19,6 +19,7 @@ from nemo_ext.replacements import Options
 from nemo_ext.switch.checks import joint as joint_checks
 from nemo_ext.switch.guard import StandsIn, argument_names, newer_arguments
 from nemo_ext.switch.padding import caller_of
+from nemo_ext.switch.tdt_loss import restore_tdt_loss
 from nemo_ext.switch.watch import has_hooks
 
 _DEFAULT_TOLERANCE = 1e-7
@@ -100,12 +101,15 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
 
         Other readers may need the logits. Of a joint that was stock's, they get stock's answer.
         """
-        if self._fuse_loss_wer or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return bool(self._fuse_loss_wer) or not self._was_stocks
         frame = sys._getframe(1)
         if not _STEP.fullmatch(f"{frame.f_globals.get('__name__')} {frame.f_code.co_name}"):
-            return not self._was_stocks
+            return bool(self._fuse_loss_wer) or not self._was_stocks
         model: Any = caller_of(frame)
+        restore_tdt_loss(model)
+        if self._fuse_loss_wer:
+            return True
         self.guard.notes["was asked"] = True
         if self._was_stocks and (has_hooks(self) or "forward" in vars(self) or self._compiled_call_impl):
             return not self.report("it is hooked, wrapped or compiled, by code that expects logits")
@@ -202,10 +206,7 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
     def _fused_loss(self, batch: Batch, criterion: Any) -> Tensor:
         settings = self.loss_settings(criterion, batch.encoder_outputs.device)
         if self.num_extra_outputs and not settings.durations:
-            self.guard.say_once(
-                "This joint has duration outputs, but the model's loss is RNN-T's, as NeMo leaves it after a change of "
-                "tokenizer. It trains as stock would; save and restore the model to get its TDT loss back."
-            )
+            self.guard.say_once("this joint has duration outputs, which the loss that the script set does not train.")
         rows = len(batch.transcripts)
         size = self._sub_batch_size or rows
         draws = [stock_settings.draw_ignores_durations(criterion) for _ in range(0, rows, size)]
