@@ -17,8 +17,10 @@ from nemo_ext.replacements import REPLACEMENTS
 from nemo_ext.switch.accelerate import accelerate
 from nemo_ext.switch.choices import CALLBACKS, FEATURES, VARIABLE, Choices, callback_class
 from nemo_ext.switch.first_call import TTS_STEPS, running
+from nemo_ext.switch.optimizer import fused_updates, why_not_fused
 from nemo_ext.switch.outcomes import Outcomes
 from nemo_ext.switch.swap import keep_stock, swap_modules
+from nemo_ext.switch.tdt_loss import restore_tdt_loss
 from nemo_ext.switch.unused import refuse_an_ignored_model_class, warn_of_idle_modules
 
 
@@ -30,8 +32,8 @@ class Accelerate(Callback, Serialization):
 
     Args:
         **features: False leaves one off, True makes it an error if it does not fit, and a mapping gives it options.
-            They are `front_end`, `spec_augment`, `encoder`, `joint`, `tts_step`, `prefetch` and `offload`; and, off
-            unless named, `exact_evaluation` and `bucketing`.
+            They are `front_end`, `spec_augment`, `encoder`, `joint`, `tts_step`, `optimizer`, `prefetch` and `offload`;
+            and, off unless named, `exact_evaluation` and `bucketing`.
 
     Example:
         Trainer(callbacks=[Accelerate(exact_evaluation=True, joint=False, encoder={"recompute": True})]).fit(model)
@@ -55,6 +57,7 @@ class Accelerate(Callback, Serialization):
             return
         refuse_an_ignored_model_class(pl_module)
         running.add(self)
+        restore_tdt_loss(pl_module)
         choices = Choices()
         for switch in switches:
             choices |= switch.choices
@@ -69,6 +72,8 @@ class Accelerate(Callback, Serialization):
                 outcomes.skip(row.feature, f"{type(strategy).__name__} takes the modules apart")
             if not is_whole or choices.why_off(row.feature):
                 keep_stock(pl_module, row)
+        if not is_whole and outcomes.undecided(["optimizer"]):
+            outcomes.skip("optimizer", f"{type(strategy).__name__} takes the optimizer apart")
         if outcomes.undecided(["tts_step"]):
             self._start_tts_step(pl_module, outcomes)
         self._add_callbacks(trainer, stage, choices, outcomes)
@@ -83,6 +88,8 @@ class Accelerate(Callback, Serialization):
         if outcomes.undecided(["tts_step"]):
             reason = import_module(TTS_STEPS).why_not_lean_once_compared(pl_module)
             outcomes.skip("tts_step", reason) if reason else outcomes.turn_on("tts_step")
+        if outcomes.undecided(["optimizer"]):
+            self._fuse_optimizers(trainer, outcomes)
         outcomes.log(FEATURES)
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
@@ -107,6 +114,16 @@ class Accelerate(Callback, Serialization):
         else:
             import_module("nemo_ext.tts.codec_record").refuse_loaders_of_another_codec(model)
             self._undo.enter_context(steps.lean_steps(model, compares=False))  # That waits for the model's device.
+
+    def _fuse_optimizers(self, trainer: Trainer, outcomes: Outcomes) -> None:
+        reasons = {optimizer: why_not_fused(optimizer) for optimizer in trainer.optimizers}
+        served = [optimizer for optimizer, reason in reasons.items() if not reason]
+        for optimizer in served:
+            self._undo.enter_context(fused_updates(optimizer))
+        if served:
+            outcomes.turn_on("optimizer", ", ".join(f"fused {type(each).__name__}" for each in served))
+        else:
+            outcomes.skip("optimizer", next(filter(None, reasons.values()), "the model has no optimizer"))
 
     def _add_callbacks(self, trainer: Any, stage: str, choices: Choices, outcomes: Outcomes) -> None:
         added = {}

@@ -22,7 +22,9 @@ CALLBACKS = {
 }
 # These change the numbers that a run gives, so they are never on unless named.
 BY_NAME_ONLY = ("exact_evaluation", "bucketing")
-FEATURES = (*BY_FEATURE, "tts_step", *CALLBACKS)
+FEATURES = (*BY_FEATURE, "tts_step", "optimizer", *CALLBACKS)
+# The options of a module that the switch swaps, where they are not its class's.
+DEFAULTS: dict[str, Options] = {"encoder": {"recompute": "auto"}}
 
 _ON, _OFF = ("1", "true", "on", "yes"), ("", "0", "false", "off", "no")
 
@@ -71,7 +73,7 @@ class Choices:
         for feature, options in self.options.items():
             try:
                 if feature in BY_FEATURE:
-                    BY_FEATURE[feature].our_class().check_options(options)
+                    BY_FEATURE[feature].our_class().check_options(DEFAULTS.get(feature, {}) | options)
                 else:
                     check_names(
                         feature, options, argument_names(callback_class(feature)) if feature in CALLBACKS else ()

@@ -11,6 +11,7 @@ from nemo.utils import logging
 from torch import nn
 
 from nemo_ext.replacements import REPLACEMENTS, Options, Replacement
+from nemo_ext.switch.choices import DEFAULTS
 from nemo_ext.switch.first_call import decided
 from nemo_ext.switch.guard import StandsIn
 from nemo_ext.switch.outcomes import Outcomes
@@ -122,6 +123,7 @@ def swap_module(
     module = getattr(model, row.attribute)
     if not isinstance(module, StandsIn):
         row.our_class().take_over(module)
+        options = DEFAULTS.get(row.feature, {}) | options
     module.set_options(options)
     companions = [module.loss_in(model)] if row.feature == "joint" else []
     reason = module.guard.unsupported_reason(module, *companions)
