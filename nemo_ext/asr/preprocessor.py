@@ -21,6 +21,7 @@ from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.normalize.options import FIXED, fixed_statistics, kind_of
 from nemo_ext.ops.option_values import plain
 from nemo_ext.ops.python_rng import own_generator
+from nemo_ext.ops.stock_draws import must_draw_as_stock
 from nemo_ext.replacements import Options
 from nemo_ext.switch.checks import front_end
 from nemo_ext.switch.guard import StandsIn, newer_arguments, refuse_newer_arguments
@@ -130,6 +131,11 @@ class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreproc
         stock, (kind, fixed) = self.running_featurizer, self.normalization(audio.device)
         window, filters = (each.to(audio.device, torch.float32) for each in (stock.window, stock.fb))
         options, dtype = log_mel_options(stock, kind), self.dtype_sentinel_tensor.dtype
+        if options.dither and must_draw_as_stock(audio.device, self.backend):
+            margin, (rows, samples) = stock.stft_pad_amount or 0, audio.shape
+            noise = torch.randn(rows, samples + 2 * margin, dtype=torch.float32, device="cpu")
+            audio = noise.narrow(1, margin, samples).mul_(options.dither).add_(audio.detach())
+            options = options._replace(dither=0.0)
         return log_mel(audio, lengths, window, filters, options, fixed=fixed, dtype=dtype, backend=self.backend)
 
     def _check_buffers(self, features: int) -> None:

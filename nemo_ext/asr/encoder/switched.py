@@ -8,6 +8,7 @@ from nemo.core.classes.common import typecheck
 from torch import Tensor
 
 from nemo_ext.asr.encoder import packed_pass
+from nemo_ext.asr.encoder.stock_dropouts import drawing_as_stock
 from nemo_ext.checks import check_names
 from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
 from nemo_ext.ops.backend import check_backend
@@ -95,7 +96,10 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
         if self.report(self.checks.adapter_strategy_reason(self) or readers.reason(self, time, length)):
             return None
         options = {name: getattr(self, name) for name in self.OWN_ATTRIBUTES}
-        encoded, encoded_length = self.packed_pass(self, features, length, bypass_pre_encode=is_subsampled, **options)
+        with drawing_as_stock(self, features, is_subsampled):
+            encoded, encoded_length = self.packed_pass(
+                self, features, length, bypass_pre_encode=is_subsampled, **options
+            )
         return readers.observe(encoded, encoded_length, is_packed=True), encoded_length
 
     def _input_reason(self, features: Tensor, is_subsampled: bool, newer: Options) -> str | None:
