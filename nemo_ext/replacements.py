@@ -82,7 +82,7 @@ REPLACEMENTS = (
         stock_targets=_asr_module("conformer_encoder", "ConformerEncoder"),
         attribute="encoder",
         config_key="encoder",
-        speed_options=("backend", "recompute", "activation_budget"),
+        speed_options=("backend", "recompute", "activation_budget", "zero_padding"),
     ),
     Replacement(
         feature="joint",

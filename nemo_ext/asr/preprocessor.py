@@ -17,6 +17,7 @@ from nemo_ext.asr.preprocessor_arguments import TAPERED_WINDOWS, arguments_for_s
 from nemo_ext.checks import check_names
 from nemo_ext.errors import InputError
 from nemo_ext.ops.backend import check_backend
+from nemo_ext.ops.lengths import outside_reason
 from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.normalize.options import FIXED, fixed_statistics, kind_of
 from nemo_ext.ops.option_values import plain
@@ -170,4 +171,5 @@ class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreproc
         stock = self.running_featurizer
         is_plain = audio.dim() == 2 and audio.is_floating_point() and lengths.shape == audio.shape[:1]
         is_served = is_plain and stock.pad_to != "max" and stock.fb.device == audio.device
-        return bool(self.report(None if is_served else "of its input's shape, dtype or device, or pad_to='max'"))
+        reason = None if is_served else "of its input's shape, dtype or device, or pad_to='max'"
+        return bool(self.report(reason or outside_reason(lengths, audio.shape[1])))

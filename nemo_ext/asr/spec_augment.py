@@ -17,7 +17,7 @@ from nemo_ext.asr.packed_sequences import padded_rows
 from nemo_ext.checks import check_names, require
 from nemo_ext.errors import InputError
 from nemo_ext.ops.backend import check_backend
-from nemo_ext.ops.lengths import checked_lengths
+from nemo_ext.ops.lengths import checked_lengths, outside_reason
 from nemo_ext.ops.masks import apply_masks, row_means, warp
 from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings
@@ -183,7 +183,7 @@ class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
     @light_typecheck
     def forward(self, input_spec: Tensor, length: Tensor, **newer: Any) -> Tensor:
         """Augment `[batch, bins, frames]`, given the valid frames of each row."""
-        if self.fallback_reason(input_spec) or self.report(self._input_reason(input_spec, newer)):
+        if self.fallback_reason(input_spec) or self.report(self._input_reason(input_spec, length, newer)):
             return self.stock_forward(input_spec=input_spec, length=length, **newer)
         return self.masked(input_spec, length)
 
@@ -200,7 +200,7 @@ class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
             length = torch.full_like(length, features.shape[2])
         return apply_masks(features, length, masks, fill=fill, inplace=inplace, backend=self.backend)
 
-    def _input_reason(self, features: Tensor, newer: Options) -> str | None:
+    def _input_reason(self, features: Tensor, length: Tensor, newer: Options) -> str | None:
         if newer and (unknown := newer_arguments(SpectrogramAugmentation.forward, newer)):
             return f"it does not know the argument {', '.join(unknown)}"
         if not self.draws_as_stock:
@@ -209,7 +209,9 @@ class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
             self.current_settings()
         except InputError as error:
             return str(error).partition(";")[0]
-        return "stock stops the gradient to its input, and ours lets it pass" if features.requires_grad else None
+        if features.requires_grad:
+            return "stock stops the gradient to its input, and ours lets it pass"
+        return outside_reason(length, features.shape[-1])
 
     def _in_children(self) -> Options:
         children = {"spec_augment": self.spec_augment, "spec_cutout": self.spec_cutout}

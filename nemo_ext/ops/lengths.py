@@ -17,3 +17,11 @@ def checked_lengths(lengths: Tensor, batch: Tensor) -> Tensor:
     if lengths.dtype != torch.int64 or lengths.device != batch.device:
         lengths = lengths.to(batch.device, torch.int64, non_blocking=not batch.is_cpu)
     return lengths.contiguous()
+
+
+def outside_reason(lengths: Tensor, size: int) -> str | None:
+    """Why clamping may change `lengths`. It waits for the device."""
+    if lengths.is_cuda and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph cannot depend on the lengths"
+    is_inside = lengths.is_meta or all(0 <= length <= size for length in lengths.flatten().tolist())
+    return None if is_inside else "a length lies outside its tensor"

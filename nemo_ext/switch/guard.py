@@ -41,7 +41,7 @@ class Guard:
         self.was_called = False
         self.refusal: str | None = None  # A reason that lasts.
         self.notes: dict[str, Any] = {}  # What the module keeps between calls, and no saved copy needs.
-        self._watch: Watch | None = None
+        self.watch = Watch({})
         self._watched: tuple[Any, ...] = ()
         self._unsupported: str | None = None
         self._verdicts: dict[Hashable, str | None] = {}
@@ -54,10 +54,10 @@ class Guard:
         """What shows without running anything. `companions` are watched with the module, as a joint's loss is."""
         if has_global_hooks():
             return "a global module hook is registered, which ours would not call"
-        if self._watch is None or self._watched != (module, *companions) or self._watch.has_changed():
+        if self._watched != (module, *companions) or self.watch.has_changed():
             watch = self.checks.watch(module, *companions)
             self._unsupported = watch.customisation or self.checks.unsupported_reason(module, watch, *companions)
-            self._watched, self._watch = (module, *companions), watch
+            self._watched, self.watch = (module, *companions), watch
         return self.refusal or self._unsupported
 
     def mismatch(self, device: torch.device, backward: bool) -> str | None:
@@ -65,8 +65,7 @@ class Guard:
 
         For a class that the user named, only the plain definition is compared: its kernels have their own probes.
         """
-        assert self._watch is not None
-        module, signature = self._watched[0], self._watch.signature
+        module, signature = self._watched[0], self.watch.signature
         backend = getattr(module, "backend", "torch") if self.stock_class else "torch"
         backward, place = backward and self.stock_class is not None, None if backend == "torch" else (device, backend)
         for key in ((signature, place, True), (signature, place, backward)):
@@ -82,7 +81,7 @@ class Guard:
             inform(f"nemo_ext: comparing {type(module).__name__} with stock's; a first run also compiles kernels.")
         try:
             with one_thread, _isolated(device), torch.set_grad_enabled(backward):
-                self.checks.compare(*self._watched, watch=self._watch, device=device, backend=backend)
+                self.checks.compare(*self._watched, watch=self.watch, device=device, backend=backend)
             verdict = None
         except (torch.OutOfMemoryError, MemoryError):
             return "memory ran out while it was compared with stock's, which says nothing against it"

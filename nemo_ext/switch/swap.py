@@ -15,7 +15,6 @@ from nemo_ext.switch.choices import DEFAULTS
 from nemo_ext.switch.first_call import decided
 from nemo_ext.switch.guard import StandsIn
 from nemo_ext.switch.outcomes import Outcomes
-from nemo_ext.switch.padding import has_known_heads, mixing_head_reason
 from nemo_ext.switch.watch import full_name, has_global_hooks, has_hooks
 
 
@@ -39,7 +38,7 @@ def swap_modules(
             is_open, chosen = outcomes.undecided([row.feature]), options.get(row.feature, {})
             notes, reasons = [], []
             for holder, place in places(model, row):
-                module = getattr(holder, place.attribute, None)
+                module: Any = getattr(holder, place.attribute, None)
                 if isinstance(module, StandsIn) and not module.is_switched:
                     module.set_options(chosen if is_open else {})
                     notes.append("already in the model")
@@ -48,7 +47,7 @@ def swap_modules(
                 elif reason := swap_module(holder, place, chosen, backward, outlasts_hooks):
                     reasons.append(reason)
                 else:
-                    notes += [row.name, *(f"{name}={value}" for name, value in chosen.items()), _note(holder, place)]
+                    notes += [row.name, *(f"{name}={value}" for name, value in chosen.items()), module.note()]
                 if isinstance(module, nn.Module):
                     decided[module] = type(module)
             if notes:
@@ -117,7 +116,7 @@ def swap_module(
     model: Any, row: Replacement, options: Options, backward: bool | None, outlasts_hooks: bool = False
 ) -> str | None:
     """None if the module is now ours, or why it is stock's."""
-    if reason := class_reason(model, row) or (mixing_head_reason(model) if row.feature == "encoder" else None):
+    if reason := class_reason(model, row):
         keep_stock(model, row)
         return reason
     module = getattr(model, row.attribute)
@@ -137,12 +136,6 @@ def swap_module(
     if reason:
         module.go_back()
     return reason
-
-
-def _note(model: Any, row: Replacement) -> str:
-    if row.feature == "encoder" and not has_known_heads(model):
-        return "on padded batches only once a step shows that this model ignores padded frames"
-    return getattr(model, row.attribute).note()
 
 
 def _device_of(model: nn.Module) -> torch.device:

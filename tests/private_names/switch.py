@@ -6,7 +6,6 @@ NAMES = [
     ("omegaconf", "DictConfig._get_root"),
     ("sys", "_getframe"),
     ("torch._C", "_are_functorch_transforms_active"),
-    ("torch._C", "_current_graph_task_id"),
     ("torch._subclasses", "FakeTensor"),
     ("torch.autograd.forward_ad", "_current_level"),
     ("torch.nn", "Module._backward_hooks"),

@@ -92,21 +92,17 @@ def test_a_model_with_packed_adapters_saves_a_file_for_stock(tmp_path):
 
 
 class AddsTheMean(EncDecCTCModel):
-    masks = False
-
     def forward(self, input_signal, input_signal_length):
         features, frames = self.preprocessor(input_signal=input_signal, length=input_signal_length)
         encoded, frames = self.encoder(audio_signal=features, length=frames)
-        kept = torch.arange(encoded.shape[2]) < (frames[:, None, None] if self.masks else encoded.shape[2])
-        scores = self.decoder(encoder_output=encoded + (encoded * kept).mean(2, keepdim=True))
+        scores = self.decoder(encoder_output=encoded + encoded.mean(2, keepdim=True))
         return scores, frames, scores.argmax(2)
 
 
-@pytest.mark.parametrize("masks", [False, True])
 @pytest.mark.parametrize("by_the_line", [False, True])
-def test_a_head_that_averages_trains_to_stocks_weights_and_gains_if_it_masks(masks, by_the_line):
+def test_a_head_that_averages_over_padded_frames_trains_packed_to_stocks_weights(by_the_line):
     def prepare(model):
-        as_if_built_by(AddsTheMean, model).masks = masks
+        as_if_built_by(AddsTheMean, model)
 
     script = trained(prepare, 3)
     if by_the_line:
@@ -114,7 +110,7 @@ def test_a_head_that_averages_trains_to_stocks_weights_and_gains_if_it_masks(mas
     else:
         expected, actual, _ = on_stock_and_switched(script)
     assert_same_training(expected, actual)
-    assert actual[2] == (2 if masks else 0)
+    assert actual[2] == 3
 
 
 class Listener(nn.Module):
@@ -144,7 +140,7 @@ def test_a_conformer_is_found_wherever_a_model_holds_it():
 
     expected, actual, log = on_stock_and_switched(script)
     assert_same_training(expected, actual)
-    assert turned_on(log) == {"encoder"} and actual[2] == 2
+    assert turned_on(log) == {"encoder"} and actual[2] == 3
 
 
 def sortformer(streams):

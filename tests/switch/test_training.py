@@ -80,23 +80,19 @@ def test_what_a_run_saves_is_stocks_and_resumes_either_way(corpus, tmp_path):
     assert len(resumed[0]) == 6 and resumed[1] == pytest.approx(resumed[0], rel=1e-4)
 
 
-def with_an_lstm_head(model):
-    model.decoder = model.from_config_dict(LSTM_HEAD)
+def test_an_lstm_head_in_nemos_step_trains_packed_to_stocks_losses(corpus):
+    def losses(*callbacks):
+        model = model_of("ctc", corpus)
+        model.decoder = model.from_config_dict(LSTM_HEAD)
+        return fit(model, *callbacks)[0]
+
+    with packed_passes() as passes:
+        assert losses(Accelerate()) == pytest.approx(losses(), rel=1e-5) and len(passes) == 3
 
 
-def with_a_hook(model):
+def test_an_encoder_that_does_not_fit_is_skipped_unless_named(corpus):
+    model, reason = model_of("ctc", corpus), "layers.0 has a hook"
     model.encoder.layers[0].register_forward_hook(lambda *_: None)
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (with_an_lstm_head, "LSTMDecoder may read padded frames"),
-        (with_a_hook, "layers.0 has a hook"),
-    ],
-)
-def test_an_encoder_that_does_not_fit_is_skipped_unless_named(corpus, change, reason):
-    change(model := model_of("ctc", corpus))
     _, log = fit(model, Accelerate(), max_steps=1)
     assert reason in verdicts(log)["encoder"] and type(model.encoder) is ConformerEncoder
     with pytest.raises(InputError, match=f"encoder was asked for by name.*{reason}"):

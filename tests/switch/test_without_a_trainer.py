@@ -10,6 +10,7 @@ from nemo.utils import logging
 from torch.utils.checkpoint import checkpoint
 
 from nemo_ext import Accelerate
+from nemo_ext.asr.encoder.padded_frames import PaddedLayout
 from nemo_ext.switch.guard import Guard
 from tests.support.logs import nemo_log
 from tests.support.tiny_asr import build_model
@@ -53,23 +54,46 @@ def plain_loop(loss_of, steps=3):
 def test_a_plain_loop_gets_the_table_and_our_modules():
     (expected, _), (losses, passes), log = on_stock_and_switched(plain_loop(ctc_loss))
     assert turned_on(log) == {"front_end", "spec_augment", "encoder"}
-    assert losses == pytest.approx(expected, rel=1e-4) and passes == 2  # The first step shows that it masks.
+    assert losses == pytest.approx(expected, rel=1e-4) and passes == 3
 
 
-def test_a_plain_loop_that_reads_padded_frames_keeps_stocks_encoder():
-    (expected, _), (losses, passes), log = on_stock_and_switched(
+def test_a_plain_loop_that_reads_padded_frames_gets_stocks_losses():
+    (expected, _), (losses, passes), _ = on_stock_and_switched(
         plain_loop(lambda _, scores, *__: scores.square().mean())
     )
-    assert losses == pytest.approx(expected, rel=1e-5) and passes == 0 and "the loss reads padded frames" in log
+    assert losses == pytest.approx(expected, rel=1e-5) and passes == 3
 
 
-def test_a_square_of_padded_frames_that_starts_in_mid_run_shows_after_one_step():
+def test_a_detached_probe_and_a_loss_that_starts_reading_in_mid_run_see_stocks_padded_frames():
+    probes = []
+
+    def loss_of(model, scores, frames, batch):
+        probes.append(scores.detach().mean(1))
+        return ctc_loss(model, scores, frames, batch) + (len(probes) % 3 == 0) * scores.square().mean()
+
+    (expected, _), (losses, passes), _ = on_stock_and_switched(plain_loop(loss_of))
+    torch.testing.assert_close(probes[3:], probes[:3], atol=1e-3, rtol=0)
+    assert losses == pytest.approx(expected, rel=1e-4) and passes == 3
+
+
+@pytest.mark.parametrize("family", ["ctc", "rnnt", "hybrid"])
+def test_nemos_own_training_step_computes_no_padded_frames(monkeypatch, family):
     with the_variable(), packed_passes() as passes:
-        model, (audio, lengths, *_) = build_model("rnnt").train(), batch_of()
-        for step in range(4):
-            encoded, _ = model(input_signal=audio, input_signal_length=lengths)
-            (encoded.square() if step else encoded[0, 0, 0]).sum().backward()
-    assert len(passes) == 1
+        train_by_hand(model := build_model(family), 1)
+        monkeypatch.delattr(PaddedLayout, "extending")
+        train_by_hand(model, 1)
+    assert len(passes) == 2
+
+
+@pytest.mark.parametrize("first", [9601, 12000, -400])
+def test_a_length_outside_the_audio_gives_stocks_result(first):
+    def script():
+        model, (audio, lengths, *_) = build_model("ctc", spec_augment=MASKS | {"time_masks": 2}).train(), batch_of()
+        lengths[0] = first
+        return model(input_signal=audio, input_signal_length=lengths)[:2]
+
+    expected, actual, _ = on_stock_and_switched(script)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0, equal_nan=True)
 
 
 def test_a_script_that_pools_a_padded_batch_without_gradients_gets_stocks_embeddings():
@@ -80,7 +104,7 @@ def test_a_script_that_pools_a_padded_batch_without_gradients_gets_stocks_embedd
 
     expected, actual, log = on_stock_and_switched(script)
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
-    assert "no gradient tells" in log
+    assert "encoder" in turned_on(log) and "stock's code" not in log
 
 
 def test_a_plain_loop_may_checkpoint_the_whole_model():
@@ -105,7 +129,7 @@ def test_a_torch_layer_in_a_stock_head_may_mix_frames():
         return train_by_hand(model, 3)
 
     expected, losses, log = on_stock_and_switched(script)
-    assert losses == pytest.approx(expected, rel=1e-4) and "the loss reads padded frames" in log
+    assert losses == pytest.approx(expected, rel=1e-4) and "stock's code" not in log
 
 
 def test_threads_that_all_make_a_first_call_get_stocks_transcripts():
@@ -172,7 +196,7 @@ def test_a_step_of_the_users_own_gets_stocks_losses(corpus, has_trainer):
         return fit(model)[0] if has_trainer else train_by_hand(model, 3)
 
     expected, losses, log = on_stock_and_switched(script)
-    assert losses == pytest.approx(expected, rel=1e-4) and "Distilling.training_step may read padded frames" in log
+    assert losses == pytest.approx(expected, rel=1e-4) and "stock's code" not in log
 
 
 def test_a_hook_on_the_head_sees_stocks_padded_frames(corpus):

@@ -22,8 +22,7 @@ class PackedConformerEncoder(
 ):
     """`ConformerEncoder` without the work on padding, with the same arguments, state dict, outputs and gradients.
 
-    Padded output frames are zero, unless a model may read them. That, and whatever else the packed path does not
-    serve, runs stock's code, and the log says why, once.
+    Whatever the packed path does not serve runs stock's code, and the log says why, once.
 
     Args:
         backend: `auto` is `triton` on CUDA and `numba` on a CPU. Naming either makes it an error if its kernels cannot
@@ -31,6 +30,8 @@ class PackedConformerEncoder(
         recompute: keep only each layer's input, and run the layer again in the backward pass. `auto` does that for just
             enough layers to stay within `activation_budget`.
         activation_budget: such as `30GiB`; by default, what the device has free.
+        zero_padding: leave padded output frames zero, which saves computing stock's values for them. It is for a head
+            and a loss that mask them. NeMo's own training steps get it without asking.
 
     Example:
         encoder = PackedConformerEncoder(feat_in=80, n_layers=17, d_model=512, n_heads=8)
@@ -43,11 +44,13 @@ class PackedConformerEncoder(
         backend: str = "auto",
         recompute: Recompute = False,
         activation_budget: str | int | None = None,
+        zero_padding: bool = False,
         **kwargs: Any,
     ) -> None:
         # Stock's arguments pass through unnamed, since they differ between releases of NeMo.
         super().__init__(*args, **kwargs)
-        self.set_options({"backend": backend, "recompute": recompute, "activation_budget": activation_budget})
+        memory = {"recompute": recompute, "activation_budget": activation_budget}
+        self.set_options({"backend": backend, "zero_padding": zero_padding, **memory})
 
     @classmethod
     def take_over(cls, module: Any) -> Any:

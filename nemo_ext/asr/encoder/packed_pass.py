@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from nemo_ext.asr.encoder.blocks import Seeds, describe_layer, subsampling_weights
 from nemo_ext.asr.encoder.memory import blocks_to_recompute
+from nemo_ext.asr.encoder.padded_frames import PaddedLayout
 from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
 from nemo_ext.ops.packed import OP, choose_kernels
 from nemo_ext.ops.packed.function import run
@@ -38,8 +39,10 @@ def encode(
     recompute: Recompute,
     activation_budget: str | int | None = None,
     bypass_pre_encode: bool = False,
+    zero_padding: bool = True,
+    may_drop_out: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """What stock's `forward` returns for an encoder that the packed path serves, with zeros for padding.
+    """What stock's `forward` returns for an encoder that the packed path serves, but for `zero_padding`.
 
     Modules that take one frame at a time, such as linear adapters and the projections at either end, are called on the
     packed frames as they are.
@@ -51,6 +54,10 @@ def encode(
     is_for_cpu = device.type == "cpu" and backend in ("auto", "numba")
     strides = Strides(0) if bypass_pre_encode else _strides(encoder.pre_encode, features, lengths, is_for_cpu)
     layout = Layout.plan(lengths, (len(features), time), strides, _draw_window(encoder), device)
+    if not zero_padding:  # Frames that bypass subsampling bring padding of their own.
+        reach = max(layer.conv.depthwise_conv._left_padding for layer in encoder.layers)
+        varies_with_time = may_drop_out or not variant.is_relative
+        layout = PaddedLayout.extending(layout, time if bypass_pre_encode else reach, varies_with_time)
     budget = ActivationBudget.from_options(recompute, activation_budget)
     recomputed = blocks_to_recompute(encoder, budget, layout, kernels, variant)
     encoded_length, seeds, captured_layers = layout.reported_lengths.clone(), Seeds(device), _captured_layers(encoder)
@@ -62,6 +69,7 @@ def encode(
     x, positions = _encode_positions(encoder, x.to(precision.stream), layout, precision)
     for index, (layer, drop_probability) in enumerate(zip(encoder.layers, encoder.layer_drop_probs, strict=False)):
         block, weights = describe_layer(layer, layout, positions, precision, seeds)
+        block = layout.masking(block) if isinstance(layout, PaddedLayout) else block
         before, x = x, run(block, kernels, x, weights, recompute=index + 1 < recomputed)
         if "adapter_layer" in layer._modules and layer.is_adapter_available():
             x = layer.forward_enabled_adapters({"x": x, "loc": "post"})["x"].to(precision.stream)
@@ -177,7 +185,10 @@ def _subsample(
         x = frames.index_select(0, piece.sources).to(precision.products).index_fill_(0, piece.gaps[0].times, 0)
         x = run(Subsampling(piece, layout.strides.padding), kernels, x, weights, recompute=recompute)
         parts.append(module.out(x.relu_().flatten(1)))
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    real = parts[0] if len(parts) == 1 else torch.cat(parts)
+    if isinstance(layout, PaddedLayout):
+        return layout.with_padded_frames(real, module.out(x.new_zeros(1, module.out.in_features)))
+    return real
 
 
 def _encode_positions(
@@ -186,15 +197,15 @@ def _encode_positions(
     """The layers' input, and unless they are absolute, the encodings of the layout's offsets."""
     module, is_relative = encoder.pos_enc, encoder.self_attention_model != "abs_pos"
     table = _local_positions(module) if encoder.self_attention_model == _LOCAL else module.pe[0]
-    centre = len(table) // 2
-    positions = table[centre - layout.centre : centre + layout.ahead + 1] if is_relative else table[: layout.longest]
+    centre, time = len(table) // 2, layout.padded_length
+    positions = table[centre - layout.centre : centre + layout.ahead + 1] if is_relative else table[:time]
     if module.dropout_emb is not None:
         positions = module.dropout_emb(positions)
     if module.xscale:
         x = x * module.xscale
     if is_relative:
         return module.dropout(x), F.pad(positions.to(precision.attention), (0, 0, 0, layout.offsets - len(positions)))
-    return module.dropout(x + positions.index_select(0, layout.places % layout.padded_length).to(x.dtype)), None
+    return module.dropout(x + positions.index_select(0, layout.places % time).to(x.dtype)), None
 
 
 def _local_positions(module: Any) -> Tensor:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from nemo_ext.asr.encoder import packed_pass
 from nemo_ext.asr.encoder.stock_dropouts import drawing_as_stock
-from nemo_ext.checks import check_names
+from nemo_ext.checks import check_flag, check_names
 from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.operator import is_exporting
 from nemo_ext.replacements import BY_FEATURE, Options
 from nemo_ext.switch.checks import encoder as encoder_checks
 from nemo_ext.switch.guard import EXPORT, StandsIn, newer_arguments
-from nemo_ext.switch.padding import PaddingReaders
+from nemo_ext.switch.padding import is_padding_unread
 
 
 class PackedConformerEncoder(StandsIn, ConformerEncoder):
@@ -24,15 +24,17 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
 
     _meta_base_class = ConformerEncoder
     checks = encoder_checks
-    OWN_ATTRIBUTES = ("backend", "recompute", "activation_budget")
+    OWN_ATTRIBUTES = ("backend", "recompute", "activation_budget", "zero_padding")
     IS_ALWAYS_COMPARED = True
     recompute: Recompute = False
     activation_budget: str | int | None = None
+    zero_padding = False
 
     @classmethod
     def check_options(cls, options: Options) -> None:
         check_names(cls.__name__, options, cls.OWN_ATTRIBUTES)
         check_backend(options.get("backend", "auto"))
+        check_flag("zero_padding", options.get("zero_padding", False))
         ActivationBudget.from_options(options.get("recompute", False), options.get("activation_budget"))
 
     def make_own(self) -> None:
@@ -60,7 +62,7 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
             packed = self._encode(audio_signal, length, bypass_pre_encode, newer)
             if packed is not None:
                 return packed
-        encoded = self.stock_forward(
+        return self.stock_forward(
             audio_signal=audio_signal,
             length=length,
             cache_last_channel=cache_last_channel,
@@ -69,9 +71,6 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
             bypass_pre_encode=bypass_pre_encode,
             **newer,
         )
-        if not torch.compiler.is_compiling() and (readers := self.guard.notes.get("readers")):
-            readers.observe(*encoded[:2])
-        return encoded
 
     @staticmethod
     def packed_pass(encoder: ConformerEncoder, features: Tensor, length: Tensor | None, **options: Any) -> Any:
@@ -90,17 +89,13 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
             return None
         if self.fallback_reason(features, is_too_small=is_too_small):
             return None
-        if "readers" not in self.guard.notes:
-            self.guard.notes["readers"] = PaddingReaders()
-        readers, time = self.guard.notes["readers"], features.shape[1 if is_subsampled else 2]
-        if self.report(self.checks.adapter_strategy_reason(self) or readers.reason(self, time, length)):
+        if self.report(self.checks.adapter_strategy_reason(self)):
             return None
         options = {name: getattr(self, name) for name in self.OWN_ATTRIBUTES}
+        options["zero_padding"] = self.zero_padding or is_padding_unread(self)
+        options["may_drop_out"] = self.training or any(part.training for part in self.guard.watch.parts.values())
         with drawing_as_stock(self, features, is_subsampled):
-            encoded, encoded_length = self.packed_pass(
-                self, features, length, bypass_pre_encode=is_subsampled, **options
-            )
-        return readers.observe(encoded, encoded_length, is_packed=True), encoded_length
+            return self.packed_pass(self, features, length, bypass_pre_encode=is_subsampled, **options)
 
     def _input_reason(self, features: Tensor, is_subsampled: bool, newer: Options) -> str | None:
         if unknown := newer_arguments(ConformerEncoder.forward, newer):

@@ -105,7 +105,7 @@ class Layout:
         own += [np.flatnonzero(is_real), np.flatnonzero(~is_real), strides.lengths(given)]
         segments = _segments(input_lengths, time, strides)
         planned = [_plan_piece(group, strides) for group in _split(segments, strides)] if strides.stages else []
-        tables = _upload([table for piece in planned for table in piece] + own, device)
+        tables = upload([table for piece in planned for table in piece] + own, device)
         pieces = [
             Piece(next(tables), [Gaps(next(tables), next(tables)) for _ in range(strides.stages)], next(tables))
             for _ in planned
@@ -212,7 +212,7 @@ def _plan_piece(segments: np.ndarray, strides: Strides) -> list[np.ndarray]:
     return [*tables, runs(starts_of(extents) + dropped, kept)]
 
 
-def _upload(tables: Sequence[np.ndarray], device: torch.device) -> Iterator[Tensor]:
+def upload(tables: Sequence[np.ndarray], device: torch.device) -> Iterator[Tensor]:
     joined = torch.from_numpy(np.concatenate(tables, dtype=np.int64))
     if device.type == "cuda":
         joined = joined.pin_memory()  # A copy from pageable memory may wait for the GPU's queue.

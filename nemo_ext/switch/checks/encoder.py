@@ -149,7 +149,7 @@ def compare(encoder: Any, *, watch: Watch, device: torch.device, backend: str) -
     stock.sync_max_audio_length = False
 
     def results(backend: str, dtype: torch.dtype) -> list[dict[str, Tensor]]:
-        ours = functools.partial(encoder.packed_pass, backend=backend, recompute=False)
+        ours = functools.partial(encoder.packed_pass, backend=backend, recompute=False, zero_padding=False)
         return [_step(copy_for_comparing(stock, dtype), run) for run in (ours, _stock_pass)]
 
     expect_same(*results(backend, torch.float32), is_coarse=is_coarse, before_relu=("pre_encode.conv",))
@@ -167,8 +167,7 @@ def _step(encoder: Any, run: Callable[..., tuple[Tensor, Tensor]]) -> dict[str, 
     like = encoder.pre_encode.out.weight
     features = noise(len(_LENGTHS), encoder._feat_in, (_LENGTHS[0] + 2) * factor, device=like.device).to(like.dtype)
     length = torch.tensor([frames * factor - row for row, frames in enumerate(_LENGTHS)], device=like.device)
-    encoded, encoded_length = run(encoder.train(torch.is_grad_enabled()), features, length)
-    output = encoded * (torch.arange(encoded.shape[2], device=like.device) < encoded_length[:, None, None])
+    output, encoded_length = run(encoder.train(torch.is_grad_enabled()), features, length)
     results = {"the length": encoded_length.to(like.dtype), "the output": output.detach()}
     if torch.is_grad_enabled():
         upstream = noise(*output.shape, device=like.device).to(output.dtype)

@@ -5,7 +5,15 @@ import torch
 
 from nemo_ext.asr.encoder.blocks import Seeds
 from nemo_ext.ops.packed.operands import Dropout
-from tests.asr.encoder.pairs import GivenMasks, assert_same, features_for, packed_copy, step, stock_encoder
+from tests.asr.encoder.pairs import (
+    GivenMasks,
+    assert_same,
+    features_for,
+    packed_copy,
+    packed_pass_of,
+    step,
+    stock_encoder,
+)
 
 EVERY_DROPOUT = {"dropout": 0.2, "dropout_att": 0.2, "dropout_emb": 0.2, "dropout_pre_encoder": 0.2}
 BACKENDS = ("numba", "torch")
@@ -40,7 +48,7 @@ def test_stock_given_our_masks_has_our_outputs_and_gradients(monkeypatch, target
     features, lengths = features_for(stock, [150, 37, 0, 4])
     drawn, draw = [], Seeds.dropout
     monkeypatch.setattr(Seeds, "dropout", lambda *args: drawn.append(draw(*args)) or drawn[-1])
-    actual = step(packed_copy(stock, target.backend, recompute), features, lengths)
+    actual = step(packed_pass_of(stock, target.backend, recompute), features, lengths)
 
     given, masks = copy.deepcopy(stock).double(), GivenMasks(drawn, actual["lengths"])
     for layer in given.layers:

@@ -1,0 +1,70 @@
+"""A direct call gives stock's padded frames and their gradients, from the packed pass."""
+
+import random
+
+import pytest
+import torch
+
+from tests.asr.encoder.pairs import (
+    EVERY_LINEAR,
+    assert_same,
+    features_for,
+    packed_copy,
+    random_case,
+    relative_error,
+    state_of,
+    stock_encoder,
+    with_linear_adapters,
+    with_lora,
+)
+from tests.switch.jobs import packed_passes
+
+
+def unmasked_step(encoder, features, lengths, **options):
+    random.seed(0)
+    torch.manual_seed(0)
+    encoded, _ = encoder(audio_signal=features, length=lengths, **options)
+    (encoded * torch.arange(encoded.numel(), device=encoded.device).view(encoded.shape).sin()).sum().backward()
+    return {"output": encoded.detach()} | {name: each for name, each in state_of(encoder).items() if each is not None}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_loss_over_every_frame_is_stocks_in_float64(seed):
+    draw = random.Random(seed)
+    stock, features, lengths = random_case(draw, torch.float64)
+    if seed % 6 == 0:
+        with_linear_adapters(stock)
+    elif seed % 6 == 1:
+        with_lora(stock, draw.sample(EVERY_LINEAR, 3))
+    with packed_passes() as passes:
+        actual = unmasked_step(packed_copy(stock, recompute=draw.random() < 0.3), features, lengths)
+    assert_same(actual, unmasked_step(stock, features, lengths))
+    assert len(passes) == 1
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_every_backend_gives_stocks_padded_frames(target, training):
+    stock = stock_encoder(torch.float32, n_layers=1).to(target.device).train(training)
+    batch = features_for(stock, [50, 9, 0, 45], padding=3)
+    actual = unmasked_step(packed_copy(stock, target.backend), *batch)
+    assert relative_error(actual, unmasked_step(stock, *batch)) < 1e-4
+
+
+def test_frames_that_bypass_subsampling_keep_their_own_padding():
+    stock = stock_encoder()
+    batch = torch.randn(3, 20, stock.d_model, dtype=torch.float64), torch.tensor([20, 3, 9])
+    assert_same(*(unmasked_step(each, *batch, bypass_pre_encode=True) for each in (packed_copy(stock), stock)))
+
+
+def test_a_rows_mean_over_padded_frames_varies_as_stocks_does_under_dropout():
+    """It would vary ten times as much if they shared one mask. The modes are those of Monte Carlo dropout."""
+    stock = stock_encoder(n_layers=1, dropout=0.3).eval()
+    stock.layers[0].dropout.train()
+    features, lengths = features_for(stock, [8, 20], padding=400)
+
+    @torch.no_grad()
+    def deviation(encoder):
+        means = [encoder(audio_signal=features, length=lengths)[0][1].mean(1) for _ in range(40)]
+        return float(torch.stack(means).std(0).mean())
+
+    assert deviation(packed_copy(stock)) == pytest.approx(deviation(stock), rel=0.2)
