@@ -1,9 +1,8 @@
-"""Whether an encoder's padded frames are certain to go unread, so that it need not compute them.
-
-They are in NeMo's own training steps, with NeMo's own heads. Any other caller gets stock's values.
-"""
+"""When the encoder may leave its padded frames zero, and so need not compute stock's."""
 
 import sys
+from collections.abc import Iterator
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -30,9 +29,26 @@ _FRAME_BY_FRAME = (
 )
 
 
-def is_padding_unread(encoder: Any) -> bool:
+def may_zero_padding(encoder: Any) -> bool:
     """For the call of `encoder` that is under way."""
-    model = _model_in_nemos_training_step()
+    if encoder.zero_padding is not None:
+        return encoder.zero_padding
+    return _stands_alone(encoder) or _is_padding_unread(encoder)
+
+
+def _stands_alone(encoder: Any) -> bool:
+    """Whether the user built our class by name, and no module has ever called it."""
+    notes = encoder.guard.notes
+    if encoder.is_switched or "_cfg" in vars(encoder) or notes.get("is held"):
+        return False
+    notes["is held"] = any(isinstance(each, nn.Module) and each is not encoder for each in map(caller_of, stack()))
+    return not notes["is held"]
+
+
+def _is_padding_unread(encoder: Any) -> bool:
+    """It is in NeMo's own training step, with NeMo's own heads and no other code between."""
+    frames = takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith(_PASSES_ON), stack())
+    model = next((caller_of(frame) for frame in frames if frame.f_code.co_name == "training_step"), None)
     if not isinstance(model, _MASKING_MODELS) or model._modules.get("encoder") is not encoder:
         return False
     if has_hooks(encoder, HOOKS[1:]) or has_hooks(model, HOOKS[1:]) or encoder.access_cfg.get("save_encoder_tensors"):
@@ -51,14 +67,12 @@ def caller_of(frame: FrameType) -> Any:
     return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
 
 
-def _model_in_nemos_training_step() -> Any:
-    """None if any code but NeMo's stands between that step and this call."""
+def stack() -> Iterator[FrameType]:
+    """The frames of this thread, from the inside."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_PASSES_ON):
-        if frame.f_code.co_name == "training_step":
-            return caller_of(frame)
+    while frame is not None:
+        yield frame
         frame = frame.f_back
-    return None
 
 
 def _judge(parts: dict[str, nn.Module]) -> tuple[Watch, bool]:

@@ -30,8 +30,8 @@ class PackedConformerEncoder(
         recompute: keep only each layer's input, and run the layer again in the backward pass. `auto` does that for just
             enough layers to stay within `activation_budget`.
         activation_budget: such as `30GiB`; by default, what the device has free.
-        zero_padding: leave padded output frames zero, which saves computing stock's values for them. It is for a head
-            and a loss that mask them. NeMo's own training steps get it without asking.
+        zero_padding: leave padded output frames zero, which saves computing stock's values for them. By default they
+            are zero only in NeMo's own training steps, which mask them, and for an encoder that belongs to no model.
 
     Example:
         encoder = PackedConformerEncoder(feat_in=80, n_layers=17, d_model=512, n_heads=8)
@@ -44,7 +44,7 @@ class PackedConformerEncoder(
         backend: str = "auto",
         recompute: Recompute = False,
         activation_budget: str | int | None = None,
-        zero_padding: bool = False,
+        zero_padding: bool | None = None,
         **kwargs: Any,
     ) -> None:
         # Stock's arguments pass through unnamed, since they differ between releases of NeMo.

@@ -16,7 +16,7 @@ from nemo_ext.ops.operator import is_exporting
 from nemo_ext.replacements import BY_FEATURE, Options
 from nemo_ext.switch.checks import encoder as encoder_checks
 from nemo_ext.switch.guard import EXPORT, StandsIn, newer_arguments
-from nemo_ext.switch.padding import is_padding_unread
+from nemo_ext.switch.padding import may_zero_padding
 
 
 class PackedConformerEncoder(StandsIn, ConformerEncoder):
@@ -28,13 +28,14 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
     IS_ALWAYS_COMPARED = True
     recompute: Recompute = False
     activation_budget: str | int | None = None
-    zero_padding = False
+    zero_padding: bool | None = None
 
     @classmethod
     def check_options(cls, options: Options) -> None:
         check_names(cls.__name__, options, cls.OWN_ATTRIBUTES)
         check_backend(options.get("backend", "auto"))
-        check_flag("zero_padding", options.get("zero_padding", False))
+        if options.get("zero_padding") is not None:
+            check_flag("zero_padding", options["zero_padding"])
         ActivationBudget.from_options(options.get("recompute", False), options.get("activation_budget"))
 
     def make_own(self) -> None:
@@ -92,7 +93,7 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
         if self.report(self.checks.adapter_strategy_reason(self)):
             return None
         options = {name: getattr(self, name) for name in self.OWN_ATTRIBUTES}
-        options["zero_padding"] = self.zero_padding or is_padding_unread(self)
+        options["zero_padding"] = may_zero_padding(self)
         options["may_drop_out"] = self.training or any(part.training for part in self.guard.watch.parts.values())
         with drawing_as_stock(self, features, is_subsampled):
             return self.packed_pass(self, features, length, bypass_pre_encode=is_subsampled, **options)

@@ -64,6 +64,8 @@ def copy_for_comparing(module: Module, dtype: torch.dtype = torch.float32) -> Mo
     vars(new).update(model_guid=__name__, **{name: 0.0 for name in ("p", "dropout_rate") if name in vars(new)})
     if "_disable_adapters" in vars(new):  # Peft would take a merged adapter out of the weights, which are shared.
         vars(new)["_disable_adapters"] = False
+    if "fuse_triton" in vars(new):  # A later NeMo's own kernels for subsampling need not take float64.
+        vars(new)["fuse_triton"] = False
     if hasattr(strategy := vars(new).get("adapter_strategy"), "stochastic_depth"):
         vars(new)["adapter_strategy"] = type(strategy)()
     return new

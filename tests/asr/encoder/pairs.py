@@ -142,9 +142,8 @@ def random_case(draw, dtype):
 
 def ran_packed(encoder, features, lengths):
     """Stock's code leaves no zeros in the padding."""
-    (encoder := copy.deepcopy(encoder)).zero_padding = True
     with torch.no_grad():
-        encoded, _ = encoder(audio_signal=torch.nn.functional.pad(features, (0, 32)), length=lengths)
+        encoded, _ = copy.deepcopy(encoder)(audio_signal=torch.nn.functional.pad(features, (0, 32)), length=lengths)
     return not encoded[..., -1].any()
 
 

@@ -126,5 +126,4 @@ def test_torch_compile_leaves_it_eager_and_right():
     ours.compile(backend="eager")
     with typecheck.disable_checks():
         assert_same(step(ours, *batch), step(stock, *batch))
-    ours.zero_padding = True
     assert not ours(audio_signal=batch[0], length=batch[1])[0][1, :, 3:].any()

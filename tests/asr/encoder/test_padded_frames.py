@@ -1,12 +1,15 @@
-"""A direct call gives stock's padded frames and their gradients, from the packed pass."""
+"""The packed pass gives stock's padded frames and their gradients."""
 
+import functools
 import random
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.asr.encoder.pairs import (
     EVERY_LINEAR,
+    SMALL,
     assert_same,
     features_for,
     packed_copy,
@@ -18,6 +21,11 @@ from tests.asr.encoder.pairs import (
     with_lora,
 )
 from tests.switch.jobs import packed_passes
+
+
+def unmasked_copy(stock, *options, **named):
+    (ours := packed_copy(stock, *options, **named)).zero_padding = False
+    return ours
 
 
 def unmasked_step(encoder, features, lengths, **options):
@@ -37,7 +45,7 @@ def test_a_loss_over_every_frame_is_stocks_in_float64(seed):
     elif seed % 6 == 1:
         with_lora(stock, draw.sample(EVERY_LINEAR, 3))
     with packed_passes() as passes:
-        actual = unmasked_step(packed_copy(stock, recompute=draw.random() < 0.3), features, lengths)
+        actual = unmasked_step(unmasked_copy(stock, recompute=draw.random() < 0.3), features, lengths)
     assert_same(actual, unmasked_step(stock, features, lengths))
     assert len(passes) == 1
 
@@ -46,14 +54,14 @@ def test_a_loss_over_every_frame_is_stocks_in_float64(seed):
 def test_every_backend_gives_stocks_padded_frames(target, training):
     stock = stock_encoder(torch.float32, n_layers=1).to(target.device).train(training)
     batch = features_for(stock, [50, 9, 0, 45], padding=3)
-    actual = unmasked_step(packed_copy(stock, target.backend), *batch)
+    actual = unmasked_step(unmasked_copy(stock, target.backend), *batch)
     assert relative_error(actual, unmasked_step(stock, *batch)) < 1e-4
 
 
 def test_frames_that_bypass_subsampling_keep_their_own_padding():
     stock = stock_encoder()
     batch = torch.randn(3, 20, stock.d_model, dtype=torch.float64), torch.tensor([20, 3, 9])
-    assert_same(*(unmasked_step(each, *batch, bypass_pre_encode=True) for each in (packed_copy(stock), stock)))
+    assert_same(*(unmasked_step(each, *batch, bypass_pre_encode=True) for each in (unmasked_copy(stock), stock)))
 
 
 def test_a_rows_mean_over_padded_frames_varies_as_stocks_does_under_dropout():
@@ -67,4 +75,25 @@ def test_a_rows_mean_over_padded_frames_varies_as_stocks_does_under_dropout():
         means = [encoder(audio_signal=features, length=lengths)[0][1].mean(1) for _ in range(40)]
         return float(torch.stack(means).std(0).mean())
 
-    assert deviation(packed_copy(stock)) == pytest.approx(deviation(stock), rel=0.2)
+    assert deviation(unmasked_copy(stock)) == pytest.approx(deviation(stock), rel=0.2)
+
+
+class Holder(torch.nn.Module):
+    def forward(self, encoder, **batch):
+        return checkpoint(encoder, **batch, use_reentrant=False)
+
+
+@pytest.mark.parametrize("held_by", ["a config", "a module"])
+def test_an_encoder_of_a_model_gives_stocks_padded_frames_unasked(held_by):
+    stock = stock_encoder()
+    if held_by == "a config":
+        ours = stock.from_config_dict({"_target_": "nemo.collections.ext.PackedConformerEncoder", **SMALL}).double()
+        ours.load_state_dict(stock.state_dict())
+    else:
+        ours = functools.partial(Holder(), packed_copy(stock))
+    features, lengths = features_for(stock, [50, 9])
+    results = []
+    for encoder in (ours, stock):
+        mean = encoder(audio_signal=features.requires_grad_(), length=lengths)[0].mean(2)
+        results.append((mean, torch.autograd.grad(mean.sin().sum(), features)))
+    assert_same(*results)

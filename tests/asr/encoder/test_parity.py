@@ -84,9 +84,8 @@ def test_a_batch_of_one_frame_which_stock_refuses_leaves_finite_statistics(path)
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_padded_output_frames_are_zero_if_asked(path):
+def test_padded_output_frames_of_an_encoder_on_its_own_are_zero(path):
     ours = packed_copy(stock_encoder(feat_out=7), path)
-    ours.zero_padding = True
     features, lengths = features_for(ours, [50, 9], padding=8)
     encoded, encoded_lengths = ours(audio_signal=features, length=lengths)
     assert torch.equal(encoded, valid_part(encoded, encoded_lengths))
