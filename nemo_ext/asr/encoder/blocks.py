@@ -9,8 +9,8 @@ from nemo.collections.asr.parts.submodules.conformer_modules import ConformerLay
 from nemo.collections.asr.parts.submodules.subsampling import ConvSubsampling
 from torch import Tensor, nn
 
+from nemo_ext.ops.packed.casts import Weights
 from nemo_ext.ops.packed.convolution import BatchNormConvolution, LayerNormConvolution
-from nemo_ext.ops.packed.function import Weights
 from nemo_ext.ops.packed.layer import Attention, Branch, FeedForward, Layer, Middle
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.operands import Dropout, Precision, RunningStatistics, widened
@@ -109,6 +109,9 @@ def describe_layer(
         convolution(_children(parts["conv"]), parts["norm_conv"]),
         feed_forward("feed_forward2"),
     ]
+    if not weights.cast["feed_forward2.up.weight"][0][0].requires_grad:
+        # Adapters are often chosen for want of memory, and this product's result is a sixth of what a layer keeps.
+        branches[-1] = branches[-1]._replace(repeats_up=True)
     _add_plain(weights, "out.norm", parts["norm_out"])
     return Layer(branches, parts["norm_out"].eps, getattr(branches[2].middle, "ranks", None) is not None), weights
 

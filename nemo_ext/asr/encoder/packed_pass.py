@@ -18,6 +18,7 @@ from nemo_ext.asr.encoder.memory import blocks_to_recompute
 from nemo_ext.asr.encoder.padded_frames import PaddedLayout
 from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
 from nemo_ext.ops.packed import OP, choose_kernels
+from nemo_ext.ops.packed.casts import SharedCasts
 from nemo_ext.ops.packed.function import run
 from nemo_ext.ops.packed.layout import UNLIMITED, Layout, Strides, Window
 from nemo_ext.ops.packed.operands import Precision
@@ -67,10 +68,11 @@ def encode(
     else:
         x = _subsample(encoder.pre_encode, features, layout, kernels, precision, recomputed > 0)
     x, positions = _encode_positions(encoder, x.to(precision.stream), layout, precision)
+    casts = SharedCasts()
     for index, (layer, drop_probability) in enumerate(zip(encoder.layers, encoder.layer_drop_probs, strict=False)):
         block, weights = describe_layer(layer, layout, positions, precision, seeds)
         block = layout.masking(block) if isinstance(layout, PaddedLayout) else block
-        before, x = x, run(block, kernels, x, weights, recompute=index + 1 < recomputed)
+        before, x = x, run(block, kernels, x, weights, casts, recompute=index + 1 < recomputed)
         if "adapter_layer" in layer._modules and layer.is_adapter_available():
             x = layer.forward_enabled_adapters({"x": x, "loc": "post"})["x"].to(precision.stream)
         if _is_access_enabled(layer) and layer.access_cfg.get("save_encoder_tensors"):
@@ -82,6 +84,7 @@ def encode(
         if index in captured_layers:
             encoder.register_accessible_tensor(f"interctc/layer_output_{index}", _output(encoder, x, layout))
             encoder.register_accessible_tensor(f"interctc/layer_length_{index}", encoded_length)
+    casts.release()
     return _output(encoder, x, layout), encoded_length
 
 
@@ -180,11 +183,12 @@ def _subsample(
     module: ConvSubsampling, features: Tensor, layout: Layout, kernels: Kernels, precision: Precision, recompute: bool
 ) -> Tensor:
     weights, frames = subsampling_weights(module, precision), features.mT.flatten(0, 1)
-    parts = []
+    parts, casts = [], SharedCasts()
     for piece in layout.pieces:
         x = frames.index_select(0, piece.sources).to(precision.products).index_fill_(0, piece.gaps[0].times, 0)
-        x = run(Subsampling(piece, layout.strides.padding), kernels, x, weights, recompute=recompute)
+        x = run(Subsampling(piece, layout.strides.padding), kernels, x, weights, casts, recompute=recompute)
         parts.append(module.out(x.relu_().flatten(1)))
+    casts.release()
     real = parts[0] if len(parts) == 1 else torch.cat(parts)
     if isinstance(layout, PaddedLayout):
         return layout.with_padded_frames(real, module.out(x.new_zeros(1, module.out.in_features)))

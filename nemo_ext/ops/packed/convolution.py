@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_ext.ops.packed.function import Saved, Tensors, pop
+from nemo_ext.ops.packed.casts import Tensors
+from nemo_ext.ops.packed.function import Saved, pop
 from nemo_ext.ops.packed.layer import AFTER_BATCH_NORM, Backward, norm_of
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.operands import Affine, BatchNormGradient, Dropout, RunningStatistics

@@ -10,10 +10,11 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from nemo_ext.ops.packed.function import INPUT, Saved, Tensors, pop
+from nemo_ext.ops.packed.casts import Tensors
+from nemo_ext.ops.packed.function import INPUT, Saved, pop
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.operands import Affine, AttentionSums, Dropout, Epilogue, Norm, Relative
-from nemo_ext.ops.packed.products import Product
+from nemo_ext.ops.packed.products import Product, ProductGradients
 from nemo_ext.ops.packed.reference import Kernels
 from nemo_ext.ops.packed.sums import PartialSums
 
@@ -23,20 +24,16 @@ AFTER_BATCH_NORM = ("conv.down.", "feed_forward2.", "out.")
 
 
 class Backward(NamedTuple):
-    """A layer's backward pass under way. Matrices' gradients go to `gradients`, and all others to `sums`."""
+    """A layer's backward pass under way. Matrices' gradients go to `products`, and all others to `sums`."""
 
     kernels: Kernels
     weights: Tensors
     sums: PartialSums
-    gradients: Tensors
+    products: ProductGradients
     needed: Collection[str]
 
     def affine_sums(self, name: str) -> Affine:
         return Affine(self.sums[f"{name}.weight"], self.sums.get(f"{name}.bias"))
-
-    def add_weight_gradients(self, product: Product, grad: Tensor, x: Tensor | None) -> None:
-        if x is not None:
-            product.add_weight_gradients(self.gradients, self.kernels, grad, x, self.weights, self.needed)
 
 
 class Middle(Protocol):
@@ -58,7 +55,12 @@ class Middle(Protocol):
 
 
 class Branch(NamedTuple):
-    """Its weights are the `.weight` and `.bias` of `<name>.norm`, `<name>.up` and `<name>.down`, and the middle's."""
+    """Its weights are the `.weight` and `.bias` of `<name>.norm`, `<name>.up` and `<name>.down`, and the middle's.
+
+    Attributes:
+        repeats_up: whether backward runs the first product again, so that nothing is kept for the middle. That must
+            be a `FeedForward`, which keeps only its input.
+    """
 
     up: Product
     middle: Middle
@@ -66,6 +68,15 @@ class Branch(NamedTuple):
     eps: float
     dropout: Dropout
     factor: float = 1.0
+    repeats_up: bool = False
+
+    def norm_linear(
+        self, kernels: Kernels, x: Tensor, update: Tensor | None, epilogue: Epilogue | None, weights: Tensors
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream with the earlier branch's `update`, and the first product of its norm."""
+        name, dtype = self.middle.name, weights[self.up.weight].dtype
+        x, normed = kernels.residual_norm(x, update, epilogue, norm_of(weights, name, self.eps), dtype)
+        return x, self.up.forward(kernels, normed, weights, weights.get(f"{name}.up.bias"))
 
     def epilogue(self, weights: Tensors) -> Epilogue:
         bias = weights.get(f"{self.middle.name}.down.bias")
@@ -116,7 +127,7 @@ class Attention(NamedTuple):
             grad, qkv, kept, relative, self.layout, self.heads, self.dropout, sums
         )
         if grad_positions is not None:
-            backward.add_weight_gradients(self.projection, grad_positions, self.positions)
+            backward.products.add_weights(self.projection, grad_positions, self.positions)
         return grad_qkv, context
 
 
@@ -139,12 +150,10 @@ class Layer:
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor:
         update = epilogue = None
         for branch in self.branches:
-            name, dtype = branch.middle.name, weights[branch.up.weight].dtype
-            x, hidden = kernels.residual_norm(x, update, epilogue, norm_of(weights, name, branch.eps), dtype)
+            x, hidden = branch.norm_linear(kernels, x, update, epilogue, weights)
             if saved is not None:
                 saved.append(x)
-            hidden = branch.up.forward(kernels, hidden, weights, weights.get(f"{name}.up.bias"))
-            hidden = branch.middle.forward(kernels, hidden, weights, saved)
+            hidden = branch.middle.forward(kernels, hidden, weights, None if branch.repeats_up else saved)
             update, epilogue = branch.down.forward(kernels, hidden, weights), branch.epilogue(weights)
         x, normed = kernels.residual_norm(x, update, epilogue, norm_of(weights, "out", self.eps), x.dtype)
         if saved is not None:
@@ -155,7 +164,8 @@ class Layer:
         self, kernels: Kernels, grad: Tensor, x: Tensor, weights: Tensors, saved: Saved, needed: Collection[str]
     ) -> Iterator[Tensors]:
         summed = {name: weight for name, weight in weights.items() if not name.endswith(_MATRICES)}
-        backward = Backward(kernels, weights, PartialSums(summed, kernels.sum_parts(x.shape[0])), {}, needed)
+        sums, products = PartialSums(summed, kernels.sum_parts(x.shape[0])), ProductGradients(kernels, weights, needed)
+        backward = Backward(kernels, weights, sums, products, needed)
         earlier = [None, *self.branches]
 
         def back_through_norm(
@@ -164,28 +174,32 @@ class Layer:
             """And through the epilogue of the branch before it."""
             branch = earlier.pop()
             epilogue = None if branch is None else branch.epilogue(weights)
-            bias_sums = None if branch is None else backward.sums.get(f"{branch.middle.name}.down.bias")
+            bias_sums = None if branch is None else sums.get(f"{branch.middle.name}.down.bias")
             norm, norm_sums = norm_of(weights, name, eps), backward.affine_sums(f"{name}.norm")
             return kernels.residual_norm_backward(
                 grad_normed, grad_residual, pop(saved), epilogue, norm, norm_sums, bias_sums, needs_normed
             )
 
         grad_x, grad_update, _ = back_through_norm("out", self.eps, grad, None, False)
-        for up, middle, down, eps, _, _ in reversed(self.branches):
+        for branch in reversed(self.branches):
             assert grad_update is not None
-            grad_hidden, hidden = middle.backward(backward, down.input_gradient(kernels, grad_update, weights), saved)
-            backward.add_weight_gradients(down, grad_update, hidden)
+            if branch.repeats_up:
+                residual = pop(saved)
+                saved += branch.norm_linear(kernels, residual, None, None, weights)
+            grad_hidden, hidden = branch.middle.backward(backward, products.of_input(branch.down, grad_update), saved)
+            products.add_weights(branch.down, grad_update, hidden)
             if not isinstance(grad_hidden, Tensor):
-                ready = backward.gradients | backward.sums.totals(x.dtype)
+                ready = products.gradients | sums.totals(x.dtype)
                 yield {name: gradient for name, gradient in ready.items() if name.startswith(AFTER_BATCH_NORM)}
-                backward.gradients.clear()
+                products.gradients.clear()
                 grad_hidden = grad_hidden()
-            grad_normed = up.input_gradient(kernels, grad_hidden, weights)
+            grad_normed = products.of_input(branch.up, grad_hidden)
             grad_x, grad_update, normed = back_through_norm(
-                middle.name, eps, grad_normed, grad_x, up.needs_input(needed)
+                branch.middle.name, branch.eps, grad_normed, grad_x, branch.up.needs_input(needed)
             )
-            backward.add_weight_gradients(up, grad_hidden, normed)
-        yield backward.gradients | backward.sums.totals(x.dtype) | {INPUT: grad_x}
+            products.add_weights(branch.up, grad_hidden, normed)
+        is_frozen = summed.keys().isdisjoint(needed)
+        yield products.gradients | ({} if is_frozen else sums.totals(x.dtype)) | {INPUT: grad_x}
 
 
 def norm_of(weights: Tensors, name: str, eps: float) -> Norm:

@@ -181,7 +181,7 @@ class _Run:
         z = self.kernels.relu_conv(*later)
         yield from {"stem": y, "later stage": z}.items()
         if self.variant.needs_backward:
-            _, grad_first, grad_second = self.kernels.stem_backward(self._noise(*y.shape, dtype=dtype), *stem, False)
+            grad_first, grad_second = self.kernels.stem_backward(self._noise(*y.shape, dtype=dtype), *stem)
             grad_y, grad_later = self.kernels.relu_conv_backward(self._noise(*z.shape, dtype=dtype), *later)
             yield from _gradients((*grad_first, *grad_second, grad_y, *grad_later), None)
 

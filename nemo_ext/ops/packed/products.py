@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_ext.ops.packed.function import Tensors
+from nemo_ext.ops.packed.casts import Tensors
 from nemo_ext.ops.packed.operands import Dropout
 from nemo_ext.ops.packed.reference import Kernels
 
@@ -38,29 +38,50 @@ class Product(NamedTuple):
             y[:, term.columns].addmm_(narrow, weights[term.b].t(), alpha=term.scale)
         return y
 
-    def input_gradient(self, kernels: Kernels, grad: Tensor, weights: Tensors) -> Tensor:
-        grad_x = torch.mm(grad, weights[self.weight])
-        for term in self.low_ranks:
-            grad_narrow = torch.mm(grad[:, term.columns], weights[term.b])
-            if term.dropout.seeds is None:
-                grad_x.addmm_(grad_narrow, weights[term.a], alpha=term.scale)
-            else:
-                grad_x.add_(term.dropped(kernels, torch.mm(grad_narrow, weights[term.a])), alpha=term.scale)
-        return grad_x
-
     def needs_input(self, needed: Collection[str]) -> bool:
-        """Whether `add_weight_gradients` has anything to do."""
+        """Whether its weights' gradients do."""
         return self.weight in needed or bool(self.low_ranks)
 
-    def add_weight_gradients(
-        self, gradients: Tensors, kernels: Kernels, grad: Tensor, x: Tensor, weights: Tensors, needed: Collection[str]
-    ) -> None:
-        if self.weight in needed:
-            gradients[self.weight] = torch.mm(grad.t(), x)
-        for term in self.low_ranks:
-            own, dropped = grad[:, term.columns], term.dropped(kernels, x)
-            gradients[term.a] = _scaled_product(torch.mm(own, weights[term.b]).t(), dropped, term.scale)
-            gradients[term.b] = _scaled_product(own.t(), F.linear(dropped, weights[term.a]), term.scale)
+
+class ProductGradients:
+    """The backward pass of a layer's products.
+
+    Attributes:
+        gradients: of the weights, so far.
+    """
+
+    def __init__(self, kernels: Kernels, weights: Tensors, needed: Collection[str]) -> None:
+        self._kernels, self._weights, self._needed = kernels, weights, needed
+        self._narrow_gradients: Tensors = {}
+        self.gradients: Tensors = {}
+
+    def of_input(self, product: Product, grad: Tensor) -> Tensor:
+        grad_x = torch.mm(grad, self._weights[product.weight])
+        for term in product.low_ranks:
+            grad_narrow, a = self._narrow_gradient(term, grad), self._weights[term.a]
+            if term.dropout.seeds is None:
+                grad_x.addmm_(grad_narrow, a, alpha=term.scale)
+            else:
+                grad_x.add_(term.dropped(self._kernels, torch.mm(grad_narrow, a)), alpha=term.scale)
+        return grad_x
+
+    def add_weights(self, product: Product, grad: Tensor, x: Tensor | None) -> None:
+        """`x` is the product's input, unless it does not need that."""
+        if x is None:
+            return
+        if product.weight in self._needed:
+            self.gradients[product.weight] = torch.mm(grad.t(), x)
+        for term in product.low_ranks:
+            dropped = term.dropped(self._kernels, x)
+            narrow = F.linear(dropped, self._weights[term.a])
+            self.gradients[term.a] = _scaled_product(self._narrow_gradient(term, grad).t(), dropped, term.scale)
+            self.gradients[term.b] = _scaled_product(grad[:, term.columns].t(), narrow, term.scale)
+
+    def _narrow_gradient(self, term: LowRank, grad: Tensor) -> Tensor:
+        """Of `dropout(x) @ A.T`, before the scale. The gradients of `x` and of A both use it."""
+        if term.a not in self._narrow_gradients:
+            self._narrow_gradients[term.a] = torch.mm(grad[:, term.columns], self._weights[term.b])
+        return self._narrow_gradients[term.a]
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:

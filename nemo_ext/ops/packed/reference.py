@@ -7,6 +7,8 @@ Batch norm's *moments* are `[2 * channels + 1]`, as `SyncBatchNorm` sends them: 
 the number of frames. Stock counts padded frames, so these do too.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -230,18 +232,17 @@ class Kernels:
         return grad_normed.to(grad.dtype), hidden.to(grad.dtype), torch.cat([plain, weighted])
 
     def stem(self, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int) -> Tensor:
-        """Two strided convolutions around a ReLU: `[time, mels]` to `[time / 4, bands, channels]`."""
+        """Two strided convolutions around a ReLU: `[time, mels]` to `[time / 4, bands, channels]`.
+
+        Here and in `relu_conv`, the other backends take only depthwise convolutions with biases.
+        """
         return self.relu_conv(strided_conv(x[..., None], first, padding), second, gaps, padding)
 
     def stem_backward(
-        self, grad: Tensor, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int, needs_x: bool
-    ) -> tuple[Tensor | None, Affine, Affine]:
-        """The gradients of `x`, `first` and `second`. It computes the first convolution again."""
-        grad, grad_second = self.relu_conv_backward(
-            grad, strided_conv(x[..., None], first, padding), second, gaps, padding
-        )
-        grad_x, grad_first = strided_conv_backward(grad, x[..., None], first, padding, needs_x)
-        return None if grad_x is None else grad_x[..., 0], grad_first, grad_second
+        self, grad: Tensor, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int
+    ) -> Sequence[Affine]:
+        """The gradients of `first` and `second`."""
+        return stem_backward_with_input(self, grad, x, first, second, gaps, padding, needs_x=False)[1:]
 
     def relu_conv(self, x: Tensor, conv: Affine, gaps: Gaps, padding: int) -> Tensor:
         """ReLU, zeros in the gaps, and a strided convolution. It may overwrite `x` with the convolution's input."""
@@ -259,9 +260,14 @@ class Kernels:
 REFERENCE = Kernels()
 
 
-def is_depthwise(*convs: Affine) -> bool:
-    """Whether each channel sees one input channel, and has a bias. Other convolutions are matrix products."""
-    return all(conv.weight.shape[1] == 1 and conv.bias is not None for conv in convs)
+def stem_backward_with_input(
+    kernels: Kernels, grad: Tensor, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int, needs_x: bool
+) -> tuple[Tensor | None, Affine, Affine]:
+    """The gradients of `x`, `first` and `second`. It computes the first convolution again."""
+    image = x[..., None]
+    grad, grad_second = kernels.relu_conv_backward(grad, strided_conv(image, first, padding), second, gaps, padding)
+    grad_x, grad_first = strided_conv_backward(grad, image, first, padding, needs_x)
+    return grad_x, grad_first, grad_second
 
 
 def split_moments(moments: Tensor) -> tuple[Tensor, ...]:

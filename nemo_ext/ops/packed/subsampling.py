@@ -6,10 +6,17 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_ext.ops.packed.function import INPUT, Saved, Tensors, pop
+from nemo_ext.ops.packed.casts import Tensors
+from nemo_ext.ops.packed.function import INPUT, Saved, pop
 from nemo_ext.ops.packed.layout import Piece
 from nemo_ext.ops.packed.operands import Affine
-from nemo_ext.ops.packed.reference import Kernels, strided_conv, strided_conv_backward
+from nemo_ext.ops.packed.reference import (
+    REFERENCE,
+    Kernels,
+    stem_backward_with_input,
+    strided_conv,
+    strided_conv_backward,
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Subsampling:
 
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor:
         saved, gaps = [] if saved is None else saved, self.piece.gaps
-        first = _affine(weights, "strided0")
+        kernels, first = self._serving(kernels, weights), _affine(weights, "strided0")
         if len(gaps) == 1:
             x = strided_conv(x[..., None], first, self.padding)
         for stage in range(1, len(gaps)):
@@ -44,24 +51,31 @@ class Subsampling:
     def backward(
         self, kernels: Kernels, grad: Tensor, x: Tensor, weights: Tensors, saved: Saved, needed: Collection[str]
     ) -> Iterator[Tensors]:
-        gaps, needs_x, gradients = self.piece.gaps, INPUT in needed, dict[str, Affine]()
+        gaps, needs_x, gradients, grad_x = self.piece.gaps, INPUT in needed, dict[str, Affine](), None
         grad = grad.new_zeros(len(x) >> len(gaps), *grad.mT.shape[1:]).index_put_((self.piece.places,), grad.mT)
-        first = _affine(weights, "strided0")
+        kernels, first = self._serving(kernels, weights), _affine(weights, "strided0")
         for stage in reversed(range(1, len(gaps))):
             strided, pointwise = f"strided{stage}", f"pointwise{stage}"
             if f"{pointwise}.weight" in weights:
                 grad, gradients[pointwise] = _linear_backward(grad, pop(saved), weights, pointwise)
             operands = (_affine(weights, strided), gaps[stage], self.padding)
-            if stage == 1:
-                grad_x, gradients["strided0"], gradients[strided] = kernels.stem_backward(
-                    grad, x, first, *operands, needs_x
+            if stage == 1 and needs_x:
+                grad_x, gradients["strided0"], gradients[strided] = stem_backward_with_input(
+                    kernels, grad, x, first, *operands, needs_x
                 )
+            elif stage == 1:
+                gradients["strided0"], gradients[strided] = kernels.stem_backward(grad, x, first, *operands)
             else:
                 grad, gradients[strided] = kernels.relu_conv_backward(grad, pop(saved), *operands)
         if len(gaps) == 1:
             grad_x, gradients["strided0"] = strided_conv_backward(grad, x[..., None], first, self.padding, needs_x)
         named = {f"{name}.{kind}": value for name, pair in gradients.items() for kind, value in pair._asdict().items()}
         yield named if grad_x is None else named | {INPUT: grad_x.reshape(x.shape)}
+
+    def _serving(self, kernels: Kernels, weights: Tensors) -> Kernels:
+        """Convolutions that are not depthwise are matrix products, which torch does best."""
+        convs = [_affine(weights, f"strided{stage}") for stage in range(len(self.piece.gaps))]
+        return kernels if all(conv.weight.shape[1] == 1 and conv.bias is not None for conv in convs) else REFERENCE
 
 
 def _affine(weights: Tensors, name: str) -> Affine:

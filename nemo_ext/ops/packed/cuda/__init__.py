@@ -1,15 +1,12 @@
 """The kernels in Triton. The matrix products between them are cuBLAS's, and `striding`'s convolutions are cuDNN's."""
 
-from torch import Tensor
-
 from nemo_ext.ops.packed.cuda import attention as attention_kernels
 from nemo_ext.ops.packed.cuda import attention_backward as attention_backward_kernels
 from nemo_ext.ops.packed.cuda import batch_norm, common, depthwise, layer_norm, strided
 from nemo_ext.ops.packed.cuda import stem as stem_kernels
 from nemo_ext.ops.packed.cuda import swish as swish_kernels
-from nemo_ext.ops.packed.layout import Gaps, Layout
-from nemo_ext.ops.packed.operands import Affine
-from nemo_ext.ops.packed.reference import Kernels, is_depthwise
+from nemo_ext.ops.packed.layout import Layout
+from nemo_ext.ops.packed.reference import Kernels
 
 
 class TritonKernels(Kernels):
@@ -27,27 +24,10 @@ class TritonKernels(Kernels):
     merge_moments = staticmethod(batch_norm.merge_moments)
     norm_swish = staticmethod(batch_norm.norm_swish)
     norm_swish_backward = staticmethod(batch_norm.norm_swish_backward)
+    stem = staticmethod(stem_kernels.stem)
+    stem_backward = staticmethod(stem_kernels.stem_backward)
+    relu_conv = staticmethod(strided.relu_conv)
+    relu_conv_backward = staticmethod(strided.relu_conv_backward)
 
     def conv_frames(self, layout: Layout, left: int) -> int:
         return layout.frames_with_tails(left)
-
-    def stem(self, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int) -> Tensor:
-        chosen = stem_kernels.stem if is_depthwise(first, second) else super().stem
-        return chosen(x, first, second, gaps, padding)
-
-    def stem_backward(
-        self, grad: Tensor, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int, needs_x: bool
-    ) -> tuple[Tensor | None, Affine, Affine]:
-        if needs_x or not is_depthwise(first, second):
-            return super().stem_backward(grad, x, first, second, gaps, padding, needs_x)
-        return None, *stem_kernels.stem_backward(grad, x, first, second, gaps, padding)
-
-    def relu_conv(self, x: Tensor, conv: Affine, gaps: Gaps, padding: int) -> Tensor:
-        chosen = strided.relu_conv if is_depthwise(conv) else super().relu_conv
-        return chosen(x, conv, gaps, padding)
-
-    def relu_conv_backward(
-        self, grad: Tensor, x: Tensor, conv: Affine, gaps: Gaps, padding: int
-    ) -> tuple[Tensor, Affine]:
-        chosen = strided.relu_conv_backward if is_depthwise(conv) else super().relu_conv_backward
-        return chosen(grad, x, conv, gaps, padding)
