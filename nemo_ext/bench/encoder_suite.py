@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from nemo.core.classes.common import typecheck
 
+from nemo_ext.bench import sortformer
 from nemo_ext.bench.encoder import (
     GPU_SECONDS,
     MODELS,
@@ -64,6 +65,9 @@ def run_suite(parts: set[str], setting: Setting, json: Path | None) -> None:
     if "long" in parts:
         results["long"] = list(_long_audio(setting._replace(layers=min(layers, _SCALING_LAYERS))))
         show(_long_audio_table(results["long"]))
+    if "sortformer" in parts:
+        results["sortformer"] = sortformer.measure(SECONDS["ragged"], layers, rounds, device)
+        show(results["sortformer"].describe())
     if "counts" in parts:
         results["counts"] = list(_counts(model, layers))
         show(_count_table(results["counts"]))

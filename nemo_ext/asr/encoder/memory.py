@@ -18,13 +18,15 @@ def blocks_to_recompute(
 ) -> int:
     """How many, from the first. Subsampling counts as one block, and comes before the layers."""
     layers = len(encoder.layers)
-    if not torch.is_grad_enabled() or budget.recompute != "auto":
-        return layers + 1 if budget.recompute and torch.is_grad_enabled() else 0
+    if not (budget.recompute and torch.is_grad_enabled()):
+        return 0
     stream = sizes.precision.stream.itemsize
     adapters = sum(len(layer._modules.get("adapter_layer", ())) for layer in encoder.layers)
     frames_of_stream = layout.frames * (2 + _FOR_AN_ADAPTER * adapters) + 2 * len(layout.lengths) * layout.padded_length
     subsampling, projection = _subsampling_bytes(encoder, layout, sizes)
-    gradients = layers * (8 * sizes.width + 4 * sizes.hidden) * sizes.width * stream
+    # Counted from the sizes, since a walk over the parameters would cost the host a millisecond.
+    trained = sum(layer.feed_forward1.linear1.weight.requires_grad for layer in encoder.layers)
+    gradients = trained * (8 * sizes.width + 4 * sizes.hidden) * sizes.width * stream
     return budget.layers_to_recompute(
         [subsampling] + [_layer_bytes(layout, kernels, sizes)] * layers,
         layout.starts.device,

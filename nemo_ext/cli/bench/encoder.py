@@ -12,7 +12,8 @@ from nemo_ext.errors import InputError
 from nemo_ext.formats.files import check_output
 
 CONTENDERS = ("recompute", "sdpa", "limit", "compile")
-PARTS = ("training", "inference", *CONTENDERS, "scaling", "counts", "h100", "long")
+USUAL_PARTS = ("training", "inference", *CONTENDERS, "scaling", "counts", "h100")
+PARTS = (*USUAL_PARTS, "long", "sortformer")
 MODELS = ("large", "0.6b", "large-adapters", "large-lora")
 
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=positive, help="of the encoder (default: all the model's)")
     parser.add_argument("--rounds", type=positive, default=3, help="turns after one warm-up (default: %(default)s)")
     parser.add_argument(
-        "--only", nargs="+", choices=PARTS, default=PARTS[:-1], metavar="PART", help="default: all but long"
+        "--only", nargs="+", choices=PARTS, default=USUAL_PARTS, metavar="PART", help="default: all but the last two"
     )
     parser.add_argument("--minutes", type=positive, default=60, help="of the part long's audio (default: %(default)s)")
     parser.add_argument("--skip", nargs="+", choices=PARTS, default=[], metavar="PART", help=f"of: {', '.join(PARTS)}")

@@ -34,11 +34,11 @@ class Weights(NamedTuple):
 
 
 class _Operand(NamedTuple):
-    """`count` parameters from the one at `first` on, each of this `shape` and `stored` dtype."""
+    """`parts` parameters from the one at `first` on, each of this `shape` and `stored` dtype."""
 
     name: str
     first: int
-    count: int
+    parts: int
     shape: torch.Size
     stored: torch.dtype
     dtype: torch.dtype
@@ -88,15 +88,15 @@ class Casts:
         operands = {name: parameters[index] for name, index in self._uncast.items()}
         for name in self._convolutions:
             operands[name] = _as_operand(operands[name])
-        for name, first, count, _, _, dtype in self._cast:
-            operands[name] = _as_operand(torch.cat(list(parameters[first : first + count])).to(dtype))
+        for name, first, parts, _, _, dtype in self._cast:
+            operands[name] = _as_operand(torch.cat(list(parameters[first : first + parts])).to(dtype))
         return operands
 
     def gradients(self, by_name: Tensors, parameters: Sequence[Tensor]) -> list[Tensor | None]:
         """Each parameter's own part of the operands' gradients, in its shape and dtype."""
         results = list(map(by_name.get, self.names))
         copies: defaultdict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for _, first, count, _, stored, _ in self._cast:
+        for _, first, parts, _, stored, _ in self._cast:
             if (gradient := results[first]) is None:
                 continue
             if gradient.dtype != stored:
@@ -104,8 +104,8 @@ class Casts:
                 sources.append(gradient)
                 targets.append(gradient := torch.empty_like(gradient, dtype=stored))
                 results[first] = gradient
-            if count > 1:
-                results[first : first + count] = gradient.split_with_sizes([gradient.shape[0] // count] * count)
+            if parts > 1:
+                results[first : first + parts] = gradient.split_with_sizes([gradient.shape[0] // parts] * parts)
         for targets, sources in copies.values():
             torch._foreach_copy_(targets, sources)
         for index in self._not_vectors:
@@ -119,11 +119,11 @@ class Casts:
     def _allocate(self, device: torch.device) -> _Buffers:
         operands = {}
         copies: defaultdict[object, tuple[list[Tensor], list[int]]] = defaultdict(lambda: ([], []))
-        for name, first, count, (rows, *columns), stored, dtype in self._cast:
-            joined = torch.empty(count * rows, *columns, dtype=dtype, device=device)
+        for name, first, parts, (rows, *columns), stored, dtype in self._cast:
+            joined = torch.empty(parts * rows, *columns, dtype=dtype, device=device)
             targets, sources = copies[stored, dtype]
-            targets += joined.split_with_sizes([rows] * count)
-            sources += range(first, first + count)
+            targets += joined.split_with_sizes([rows] * parts)
+            sources += range(first, first + parts)
             operands[name] = _as_operand(joined)
         return _Buffers(operands, list(copies.values()))
 

@@ -84,7 +84,7 @@ def test_stock_given_our_masks_has_our_gradients_under_loras_dropout(monkeypatch
     )
 
 
-def test_a_frozen_weight_costs_no_product_and_keeps_nothing():
+def test_frozen_layers_skip_their_weights_products_and_keep_less():
     def costs(encoder):
         with Tally() as tally:
             encoded, _ = encode(encoder, *features_for(encoder, [400]), backend="numba", recompute=False)
@@ -97,6 +97,6 @@ def test_a_frozen_weight_costs_no_product_and_keeps_nothing():
     frozen = copy.deepcopy(stock).requires_grad_(False)
     frozen.layers[0].norm_feed_forward1.requires_grad_()
     (all_kept, all_passes), (kept, passes) = costs(stock), costs(frozen)
-    contexts, stem_result = 2 * 100 * 64 * 4, 100 * 3 * 64 * 4
-    assert kept <= all_kept - contexts - stem_result
+    contexts, feed_forwards, stem_result = 2 * 100 * 64 * 4, 2 * 100 * 128 * 4, 100 * 3 * 64 * 4
+    assert kept <= all_kept - contexts - feed_forwards - stem_result
     assert passes < 2 < 2.9 < all_passes

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from nemo_ext.asr.encoder.packed_pass import encode
 from nemo_ext.bench.encoder import Batch
 from nemo_ext.bench.encoder_counts import count_step
+from nemo_ext.cli.bench.encoder import PARTS
 from nemo_ext.cli.main import main
 from tests.asr.encoder.pairs import features_for, packed_copy, stock_encoder
 
@@ -77,11 +78,15 @@ def test_the_benchmark_prints_and_saves_every_part(monkeypatch, tmp_path, capsys
     monkeypatch.delitem(encoder.SECONDS, "full")
     monkeypatch.setattr(encoder_suite, "keep_allocator_warm", lambda: False)
     monkeypatch.setattr("nemo_ext.bench.encoder_model.GPU_SECONDS", {"two rows": (3.0, 1.0)})
-    arguments = ["--layers", "1", "--rounds", "1", "--threads", "1", "--skip", "compile"]
+    arguments = ["--layers", "1", "--rounds", "1", "--threads", "1", "--minutes", "1"]
+    arguments += ["--only", *PARTS, "--skip", "compile"]
     main(["bench", "encoder", *arguments, "--json", str(tmp_path / "encoder.json")])
     saved = json.loads((tmp_path / "encoder.json").read_text())
     assert saved["tables"] in capsys.readouterr().out
     assert len(saved["results"]["timings"]) == 5 + 3 and saved["results"]["tenfold"]["time"]["median"] > 0
     flops = {each["by"]: each["counts"]["flops"] for each in saved["results"]["counts"]}
     assert flops["packed"] < flops["packed, `recompute`"] < flops["stock"]
+    diarizer = saved["results"]["sortformer"]
+    assert 0 < diarizer["our_bytes_kept"] < diarizer["stock_bytes_kept"]
+    assert [each["minutes"] for each in saved["results"]["long"]] == [0.1, 1]
     assert "Modelled, not measured" in saved["tables"] and saved["results"]["h100"][0]["batch"] == "two rows"
