@@ -29,7 +29,7 @@ def convert(source: str | Path, destination: str | Path, to: str, **options: Any
     with archives.open_archive(source) as archive:
         config = archives.config_of(archive, source)
         if not any(part.startswith(_WEIGHTS) for member in archive for part in PurePosixPath(member.name).parts):
-            raise archives.foreign(source, _WEIGHTS)
+            raise InputError(f"{source} holds no weights, so it is not a .nemo model; give a file that save_to wrote.")
         converted = (to_fast if to == "fast" else to_stock)(config, **options)
         with atomic_output(destination) as partial:
             _copy(archive, partial, to_yaml(converted).encode())

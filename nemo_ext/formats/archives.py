@@ -9,13 +9,11 @@ from typing import Any
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.budget import off_the_clock, within_budget
-from nemo_ext.formats.config_files import MAX_BYTES, parse_yaml
+from nemo_ext.formats.config_files import LIMITS, parse_yaml
 from nemo_ext.formats.files import from_home, open_binary
 from nemo_ext.plumbing.progress import say
 
-CONFIG = "model_config.yaml"
-
-_CHUNK = 1 << 20
+_CONFIG = "model_config.yaml"
 _MAX_GROWTH = 10  # gzip takes about a tenth off trained weights
 _ALWAYS_ALLOWED_BYTES = 256 << 20
 
@@ -36,53 +34,42 @@ def read_config(path: str | Path) -> dict[str, Any]:
 @contextmanager
 def open_archive(path: str | Path) -> Iterator[tarfile.TarFile]:
     """An archive that is whole, and within its budget."""
-    refusal = (
-        f"{path} unpacks to more than {_MAX_GROWTH} times its size, or has a vast index, which no real model does; "
-        "check that it is the right file."
-    )
     try:
         with open_binary(path) as stream:
-            most = max(_MAX_GROWTH * from_home(path).stat().st_size, _ALWAYS_ALLOWED_BYTES)
-            if isinstance(stream, gzip.GzipFile) and most > _ALWAYS_ALLOWED_BYTES:
-                say(f"Checking {path}, which is compressed")
-            if (archive := within_budget(lambda: _indexed(stream, most), refusal)) is None:
-                raise InputError(refusal)
-            yield archive
+            yield within_budget(lambda: _indexed(stream, from_home(path)), _vast(path))
     except tarfile.TarError as error:
         raise InputError(f"{path} is not a whole .nemo archive ({error}); check the path, or copy it again.") from None
 
 
 def is_config(member: tarfile.TarInfo) -> bool:
-    return member.isfile() and PurePosixPath(member.name).parts == (CONFIG,)
+    return member.isfile() and PurePosixPath(member.name).parts == (_CONFIG,)
 
 
 def config_of(archive: tarfile.TarFile, path: str | Path) -> dict[str, Any]:
     # NeMo unpacks every member, so a config that was appended replaces the first.
     last = next(filter(is_config, reversed(archive.getmembers())), None)
     content = archive.extractfile(last) if last else None
-    config = parse_yaml(content.read(MAX_BYTES + 1), f"{path}: {CONFIG}") if content else None
+    config = parse_yaml(content.read(LIMITS["bytes"] + 1), f"{path}: {_CONFIG}") if content else None
     if not isinstance(config, dict):
-        raise foreign(path, "model config")
+        raise InputError(f"{path} holds no model config, so it is not a .nemo model; give a file that save_to wrote.")
     return config
 
 
-def foreign(path: str | Path, missing: str) -> InputError:
-    return InputError(f"{path} holds no {missing}, so it is not a .nemo model; give a file that save_to wrote.")
-
-
-def _indexed(stream: Any, most: int) -> tarfile.TarFile | None:
-    """None if it unpacks to more than `most` bytes."""
-    archive, unpacked = tarfile.TarFile(fileobj=stream), 0
-    for member in archive:
-        if (unpacked := unpacked + abs(member.size)) > most:
-            return None
-        if archive.offset > stream.tell():  # a step back would make gzip start again
-            with off_the_clock():  # passing over weights takes gzip as long as they are
-                stream.seek(archive.offset - 1)
+def _indexed(stream: Any, path: Path) -> tarfile.TarFile:
+    room = max(_MAX_GROWTH * path.stat().st_size, _ALWAYS_ALLOWED_BYTES)
+    if isinstance(stream, gzip.GzipFile) and room > _ALWAYS_ALLOWED_BYTES:
+        say(f"Checking {path}, which is compressed")
+    for member in (archive := tarfile.TarFile(fileobj=stream)):
+        if (room := room - abs(member.size)) < 0:
+            raise InputError(_vast(path))
+        with off_the_clock():  # passing over weights takes gzip as long as they are
+            stream.seek(max(archive.offset - 1, stream.tell()))
     # tarfile takes a cut or damaged header for the end. A real end is zeros, and reading them checks gzip's CRC.
-    while chunk := stream.read(_CHUNK):
-        if chunk.strip(b"\0"):
-            raise tarfile.ReadError("a damaged header")
-    if stream.tell() < archive.offset + 2 * tarfile.BLOCKSIZE:
-        raise tarfile.ReadError("it is cut short")
+    has_more = any(chunk.strip(b"\0") for chunk in iter(lambda: stream.read(1 << 20), b""))
+    if has_more or stream.tell() < archive.offset + 2 * tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it is cut short, or a header is damaged")
     return archive
+
+
+def _vast(path: str | Path) -> str:
+    return f"{path} unpacks to more than {_MAX_GROWTH} times its size, or has a vast index; check that it is a model."

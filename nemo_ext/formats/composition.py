@@ -1,6 +1,6 @@
 """Composing a recipe from its `defaults` with Hydra, within one budget for all of its files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,11 +11,12 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from nemo_ext.formats.budget import off_the_clock, within_budget
-from nemo_ext.formats.config_files import MAX_VALUES, check_values, count_values, parse_yaml, read_yaml, to_yaml
+from nemo_ext.formats.config_files import LIMITS, check_count, count_values, parse_yaml, read_yaml, to_yaml
 
 NAME = "nemo_ext_user_recipe"
 
@@ -24,44 +25,49 @@ _MAX_VALUES_IN_A_FILE = 50_000
 _SECONDS_A_VALUE, _BYTES_A_VALUE = 1e-3, 10_000
 
 
-class _MeasuredFolder(FileConfigSource):
-    """A Hydra plugin that sizes each file before Hydra reads it. Hydra copies its sources, so the class keeps count."""
+class _Folder(FileConfigSource):
+    """A Hydra plugin that lets us read each file. Hydra copies its sources, so the reader is the class's."""
 
-    values: ClassVar[dict[str, int]] = {}
-    files_read: ClassVar[list[Path]] = []
+    read: ClassVar[Callable[[str, Path], Any]]
 
     @staticmethod
     def scheme() -> str:
         return "nemo-ext"
 
-    def load_config(self, config_path: str) -> Any:
-        self.files_read.append(file := Path(self.path, self._normalize_file_name(config_path)))
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
         with off_the_clock():
-            self.values[config_path] = check_values(count_values(read_yaml(file)), _MAX_VALUES_IN_A_FILE, file)
-            check_values(sum(self.values.values()), MAX_VALUES, f"{file}, with the recipe's other files,")
-            return super().load_config(config_path)
+            config = _Folder.read(config_path, file)
+        return ConfigResult(self.provider, self.path, config, self._get_header_dict(file.read_text("utf-8", "ignore")))
 
 
-def compose(content: dict[str, Any], path: Path, overrides: Sequence[str], files_read: list[Path]) -> dict[str, Any]:
-    """`content` is that of `path`. `files_read` gains the others."""
-    values = _MeasuredFolder.values = {NAME: check_values(count_values(content), _MAX_VALUES_IN_A_FILE, path)}
-    _MeasuredFolder.files_read = files_read
+def compose(content: Any, path: Path, overrides: Sequence[str], view: Callable[[Any], Any], files: list[Path]) -> Any:
+    """`content` is that of `path`, and `files` gains the others. Hydra is given the `view` of each."""
+    held, shown = dict[str, int](), dict[str, int]()
+
+    def read(name: str, file: Path) -> Any:
+        files.append(file)
+        whole = content if name == NAME else read_yaml(file)
+        held[name], shown[name] = count_values(whole), count_values(part := view(whole))
+        check_count(held[name], _MAX_VALUES_IN_A_FILE, "values", file)
+        check_count(sum(held.values()), LIMITS["values"], "values with its defaults", path)
+        return OmegaConf.create(part)
+
+    _Folder.read = read
     version.setbase("1.1")  # NeMo's scripts'
-    Plugins.instance().register(_MeasuredFolder)
-    ConfigStore.instance().store(NAME, OmegaConf.create(content))
-    hydra = ConfigLoaderImpl(create_config_search_path(f"{_MeasuredFolder.scheme()}://{path.parent.absolute()}"))
-    refusal = (
-        f"{path}: a defaults list or an override leads back to itself, or expands nearly without end; remove that."
-    )
+    Plugins.instance().register(_Folder)
+    ConfigStore.instance().store(NAME, read(NAME, path))
+    hydra = ConfigLoaderImpl(create_config_search_path(f"{_Folder.scheme()}://{path.parent.absolute()}"))
+    refusal = f"{path}: a defaults list or an override leads back to itself, or expands nearly without end; mend that."
     list_defaults = partial(hydra.compute_defaults_list, NAME, list(overrides), RunMode.RUN)
-    defaults = within_budget(list_defaults, refusal, more_seconds=values[NAME] * _SECONDS_A_VALUE).defaults
-    total = sum(values.get(str(each.config_path), 0) for each in defaults)
-    check_values(total, MAX_VALUES, f"{path}, with its defaults,")
+    listed = within_budget(list_defaults, refusal, more_seconds=shown[NAME] * _SECONDS_A_VALUE).defaults
+    total, work = (sum(counts.get(str(each.config_path), 0) for each in listed) for counts in (held, shown))
+    check_count(total, LIMITS["values"], "values with its defaults", path)
     merge = partial(hydra.load_configuration, NAME, list(overrides), RunMode.RUN, from_shell=False)
-    merged = within_budget(merge, refusal, more_seconds=total * _SECONDS_A_VALUE, more_bytes=total * _BYTES_A_VALUE)
+    merged = within_budget(merge, refusal, more_seconds=work * _SECONDS_A_VALUE, more_bytes=work * _BYTES_A_VALUE)
     composed: Any = OmegaConf.to_container(merged)
     settings = composed.pop("hydra")
-    if "${hydra:" in (text := to_yaml(composed)):
+    if "${hydra:" in repr(composed):
         # That resolver reads the settings of a running Hydra app, so they are put where a plain key finds them.
-        composed = parse_yaml(text.replace("${hydra:", "${hydra.").encode(), str(path)) | {"hydra": settings}
+        return parse_yaml(to_yaml(composed).replace("${hydra:", "${hydra.").encode(), path) | {"hydra": settings}
     return composed

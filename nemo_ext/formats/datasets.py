@@ -9,9 +9,9 @@ from typing import Any
 from omegaconf import DictConfig
 
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import from_home, is_remote
+from nemo_ext.formats.files import expand_paths, from_home, is_remote
 from nemo_ext.formats.json_lines import read_entries
-from nemo_ext.formats.manifest import Utterance, expand_paths, read_manifest
+from nemo_ext.formats.manifest import Utterance, read_manifest
 from nemo_ext.formats.recipes import section
 
 _LHOTSE_SOURCES = ("shar_path", "cuts_path", "input_cfg", "multi_config")
@@ -21,6 +21,7 @@ _SOURCE_KEYS = (
     *("manifest_filepath", "is_tarred", "tarred_audio_filepaths", "shard_manifests", "hf_data_cfg"),
     *("is_concat", "is_code_switched", "bucketing_batch_size", "bucketing_weights", "max_open_streams"),
 )
+_CUTS = "cuts.*jsonl*"
 _NUMBERS = {"min_duration": float, "max_duration": float, "batch_size": int, "num_workers": int}
 
 
@@ -46,7 +47,7 @@ class Speech:
 
     def shar_folders(self) -> list[Path]:
         names = _strings([self.train_ds.get("shar_path"), self.train_ds.get("input_cfg")])
-        return [Path(name) for name in names if os.path.isdir(name) and any(Path(name).glob("cuts.*"))]  # noqa: PTH112
+        return [Path(name) for name in names if os.path.isdir(name) and any(Path(name).glob(_CUTS))]  # noqa: PTH112
 
     def files(self) -> Iterator[Path]:
         """The files that it is read from, as far as they can be known without NeMo."""
@@ -88,7 +89,7 @@ def loading_options(recipe: DictConfig, origin: str | Path) -> dict[str, Any]:
 
 def absent_files(paths: Any) -> list[str]:
     """The names in nested lists that lead to no local file. Of a pattern, only the first file is looked for."""
-    return [name for name in _strings(paths) if is_remote(name) or not next(expand_paths(name), Path()).exists()]
+    return [name for name in _strings(paths) if is_remote(name) or not all(map(Path.exists, expand_paths(name)[:1]))]
 
 
 def _train_ds(recipe: DictConfig, origin: str | Path, without: Sequence[str]) -> dict[str, Any]:
@@ -121,9 +122,9 @@ def _of_section(train_ds: dict[str, Any], origin: str | Path) -> Speech:
 
 
 def _kind(name: str) -> str:
-    first = next(expand_paths(name), Path(name))
+    first = [*expand_paths(name), Path(name)][0]
     if first.is_dir():
-        if not any(first.glob("cuts.*")):
+        if not any(first.glob(_CUTS)):
             raise InputError(f"{name} is a folder, and not a Shar set; give a manifest.")
         return "shar"
     if first.exists() and not first.is_file():
@@ -173,7 +174,7 @@ def _with_shards_listed(train_ds: dict[str, Any]) -> dict[str, Any]:
 
 def _tars_beside(manifest: str) -> str | None:
     """Those that the manifest lists, so that one which is missing is missed."""
-    files = list(expand_paths(manifest))
+    files = expand_paths(manifest)
     folder = files[0].parent.parent if files[0].parent.name == "sharded_manifests" else files[0].parent
     if not (present := len(list(folder.glob("audio_*.tar")))):
         return None

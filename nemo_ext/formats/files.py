@@ -1,11 +1,14 @@
-"""Small file chores: finding what we ship, reading through gzip, and never leaving half a file."""
+"""Small file chores: finding files, reading through gzip, and never leaving half a file."""
 
 import errno
 import fcntl
 import gzip
+import math
 import os
+import re
 import secrets
 import shutil
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -13,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from nemo_ext.errors import InputError
+from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _PARTIAL, _LOCK = ".nemo-ext-partial-", ".lock"
+_MAX_FILES = 1_000_000  # NeMo lists them all in memory
 
 
 def recipe_path(name: str) -> Path:
@@ -32,6 +37,16 @@ def from_home(path: str | Path) -> Path:
 
 def is_remote(name: str) -> bool:
     return "://" in name or name.startswith("pipe:")
+
+
+def expand_paths(spelling: str | Path) -> list[Path]:
+    """The files of `a.json,b.json`, `m_{0..9}.json` or `m__OP_0..9_CL_.json`. A file of that very name comes first."""
+    if os.path.exists(from_home(spelling)):  # noqa: PTH110  `Path.exists` raises on a name that is too long
+        return [from_home(spelling)]
+    names = str(spelling).split(",")
+    if any(re.search(r"[{(\[<]|_OP_", name) and not os.path.exists(from_home(name)) for name in names):  # noqa: PTH110
+        names = _expanded_by_nemo(str(spelling))
+    return [from_home(name) for name in names if name]
 
 
 @contextmanager
@@ -76,11 +91,24 @@ def atomic_output(path: str | Path) -> Iterator[Path]:
         with nullcontext(path) if _is_pipe_or_device(path) else _replacing(_behind_links(path), path.suffix) as partial:
             yield partial
     except OSError as error:
-        if error.errno in NO_ROOM:
-            raise InputError(f"cannot write {path}: {error.strerror}; free some space, or write elsewhere.") from None
-        if _PARTIAL in str(error.filename):
-            raise InputError(f"cannot write {path}: {error.strerror}; write elsewhere.") from None
+        if error.errno in NO_ROOM or _PARTIAL in str(error.filename):
+            fix = "free some space, or write elsewhere" if error.errno in NO_ROOM else "write elsewhere"
+            raise InputError(f"cannot write {path}: {error.strerror}; {fix}.") from None
         raise
+
+
+def _expanded_by_nemo(patterns: str) -> list[str]:
+    for ranges in (re.findall(r"(\d+)\.\.(\d+)", pattern) for pattern in patterns.split(",")):
+        if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > _MAX_FILES:
+            raise InputError(f"{patterns} names more than {_MAX_FILES:,} files; correct its range.")
+    if "nemo" not in sys.modules:  # a training job keeps its log
+        import_nemo_quietly()
+    from nemo.collections.common.data.lhotse.nemo_adapters import expand_sharded_filepaths
+
+    try:
+        return list(expand_sharded_filepaths(f"{{{patterns},}}"))
+    except ValueError:
+        raise InputError(f"there is no file {patterns}, and its brackets do not pair up; correct it.") from None
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Loading a user's recipe or `.nemo` config, with Hydra's overrides. It needs no NeMo, so mistakes show at once."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,13 @@ from nemo_ext.errors import InputError
 from nemo_ext.formats import composition
 from nemo_ext.formats.archives import is_archive, read_config
 from nemo_ext.formats.budget import within_budget
-from nemo_ext.formats.config_files import MAX_INTERPOLATIONS, MAX_VALUES, count_values, read_yaml
+from nemo_ext.formats.config_files import LIMITS, count_values, read_yaml
 from nemo_ext.formats.files import from_home
 
 _OVERRIDE = re.compile(r"([+~]*)([^.=@]*)")
 _UNSET = (MissingMandatoryValue, InterpolationToMissingValueError)
-_MANY_VALUES = 2_000
-_SECONDS_A_VALUE, _SECONDS_AN_INTERPOLATION = 5e-5, 1e-3  # about three times what OmegaConf takes to read one
+_FEW_ITEMS, _FEW_KEYS = 10, 200
+_SECONDS_A_VALUE = 5e-5  # about three times what OmegaConf takes to read one
 _USES_OF_A_VALUE = 6  # interpolations may put a vocabulary into each dataset, the decoder and the joint
 
 # NeMo registers the same two when it is imported.
@@ -40,27 +42,19 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = (), *, files_read: 
     content = read_config(path) if (archived := is_archive(path)) else read_yaml(path)
     if not isinstance(content, dict) or not (archived or content.keys() & {"model", "preprocessor", "defaults"}):
         raise InputError(f"{path} has no `model` or `preprocessor` section; give a NeMo recipe or a .nemo file.")
-    is_bare = "preprocessor" in content or (archived and "model" not in content)
     setup_globals()  # Hydra's resolvers, such as `now`
     try:
-        if is_bare:
-            if "defaults" in content and not archived:
-                content = composition.compose(content, path, [], files_read)
-            content, overrides = _under_model(content), [_aimed_at_model(each) for each in overrides]
-        elif not archived and _needs_hydra(content, path, overrides):
-            content, overrides = composition.compose(content, path, overrides, files_read), []
-        if count_values(content) > _MANY_VALUES:  # building them takes seconds, which a refusal need not wait for
-            named = set(re.findall(r"[\w-]+", " ".join(re.findall(r"\$\{[^}]*", repr(content)))))
-            _built_within_budget(_abridged(content, named), [], path, is_bare)
-        recipe = _built_within_budget(content, overrides, path, is_bare)
-        has_model = isinstance(recipe.get("model"), DictConfig)
+        # Building a vocabulary takes seconds, which a refusal need not wait for. Other mistakes show in the whole.
+        with suppress(HydraException, OmegaConfBaseException):
+            _built(content, path, archived, overrides, _abridged, [])
+        recipe = _built(content, path, archived, overrides, lambda whole: whole, files_read)
+        if isinstance(recipe.get("model"), DictConfig):
+            return recipe
     except InputError:
         raise
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise InputError(f"{path}: {_brief(error)}") from None
-    if not has_model:
-        raise InputError(f"{path} has no `model` section; give a NeMo recipe or a .nemo file.")
-    return recipe
+    raise InputError(f"{path} has no `model` section; give a NeMo recipe or a .nemo file.")
 
 
 def section(
@@ -81,28 +75,42 @@ def section(
         raise InputError(f"{origin}: {_brief(error)}; set it in the file or as an override.") from None
 
 
-def _built_within_budget(content: dict[str, Any], overrides: Sequence[str], path: Path, is_bare: bool) -> DictConfig:
-    """OmegaConf caches nothing, so a few nested `${...}` can take it hours. One reading on a budget bounds the rest."""
-    recipe = OmegaConf.create(content)
+def _built(
+    content: Any, path: Path, archived: bool, overrides: Sequence[str], view: Callable[[Any], Any], files: list[Path]
+) -> DictConfig:
+    """From the `view` of each file."""
+    is_bare = "preprocessor" in content or (archived and "model" not in content)
+    pending = list(map(_aimed_at_model, overrides) if is_bare else overrides)
+    if archived or not _needs_hydra(content, path, [] if is_bare else overrides):
+        content = view(content)
+    elif is_bare:
+        content = composition.compose(content, path, [], view, files)
+    else:
+        content, pending = composition.compose(content, path, overrides, view, files), []
+    recipe = OmegaConf.create(_under_model(content) if is_bare else content, flags={"struct": True})
 
     def override_and_resolve() -> None:
-        _override(recipe, overrides)
+        """OmegaConf caches nothing, so nested `${...}` can take it hours. One reading on a budget bounds the rest."""
+        ConfigLoaderImpl._apply_overrides_to_config(OverridesParser.create().parse_overrides(pending), recipe)
+        OmegaConf.set_struct(recipe, False)
         _plain(recipe.get("model") if is_bare else recipe, tolerated=(OmegaConfBaseException,))
 
     refusal = f"{path} contains itself through an interpolation, or expands without end, or nearly; simplify that."
-    values = min(count_values(content) * _USES_OF_A_VALUE, MAX_VALUES)
-    interpolations = min(repr(content).count("${"), MAX_INTERPOLATIONS)
-    seconds = values * _SECONDS_A_VALUE + interpolations * _SECONDS_AN_INTERPOLATION
-    within_budget(override_and_resolve, refusal, more_seconds=seconds)
+    values = min(count_values(content) * _USES_OF_A_VALUE, LIMITS["values"])
+    within_budget(override_and_resolve, refusal, more_seconds=values * _SECONDS_A_VALUE)
     return recipe
 
 
-def _abridged(node: Any, named: set[str]) -> Any:
-    """Only the interpolations, and the keys that they name. A list becomes a mapping, so that it keeps its indices."""
+def _abridged(node: Any) -> Any:
+    """Only the interpolations, and the first few other members. A long list becomes a mapping, to keep its indices."""
+    if isinstance(node, list) and len(node) <= _FEW_ITEMS:
+        return list(map(_abridged, node))
     if not isinstance(node, dict | list):
         return node
-    items = node.items() if isinstance(node, dict) else enumerate(node)
-    return {str(key): _abridged(item, named) for key, item in items if str(key) in named or "${" in repr(item)}
+    most, members = (_FEW_KEYS, node.items()) if isinstance(node, dict) else (_FEW_ITEMS, enumerate(node))
+    plain = itertools.count()
+    kept = (member for member in members if "${" in repr(member) or next(plain) < most)
+    return {str(key): item if key == "defaults" else _abridged(item) for key, item in kept}
 
 
 def _plain(
@@ -146,14 +154,6 @@ def _needs_hydra(content: dict[str, Any], path: Path, overrides: Sequence[str]) 
     roots = {found[2] for found in map(_OVERRIDE.match, overrides) if found and found[2] not in ("", *content)}
     names_a_group = any(root.startswith("hydra") or (path.parent / root).is_dir() for root in roots)
     return "defaults" in content or "hydra" in content or names_a_group or "${hydra:" in repr([content, overrides])
-
-
-def _override(recipe: DictConfig, overrides: Sequence[str]) -> None:
-    """As `compose` would, without its many copies of a vocabulary."""
-    if overrides:
-        OmegaConf.set_struct(recipe, True)
-        ConfigLoaderImpl._apply_overrides_to_config(OverridesParser.create().parse_overrides(list(overrides)), recipe)
-        OmegaConf.set_struct(recipe, False)
 
 
 def _brief(error: Exception) -> str:

@@ -81,7 +81,7 @@ def check_whole(speech: Speech, *, filtered: bool, quick: bool = False) -> None:
     with _reading(speech):
         if speech.uses_lhotse:
             for folder in speech.shar_folders():
-                shards.shar_fields(folder)  # lhotse would fail on a missing file too, but without naming it
+                shards.check_numbers(shards.shar_fields(folder))  # lhotse would not name a file that is missing
             for sampler in _samplers(train_ds, _ANY_RATE):
                 for check in _progress(shards.lhotse_checks(lazy_nodes(sampler.cuts), quick=quick)):
                     check()

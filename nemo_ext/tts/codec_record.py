@@ -13,8 +13,7 @@ from lhotse.shar.readers import TarIterator
 from omegaconf import OmegaConf
 
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import open_binary
-from nemo_ext.formats.manifest import expand_paths
+from nemo_ext.formats.files import expand_paths, open_binary
 
 CODEC_FIELD = "nemo_ext_codec"
 _SHARDS_CHECKED = 16  # Of each Shar. Every rank opens them, and a set may have a hundred thousand.
@@ -124,7 +123,7 @@ def _sampled_shards(config: Any, key: str = "") -> Iterator[_Shard]:
 
 def _sampled_files(field: str | Sequence[str]) -> list[Path]:
     """A field is a pattern, or a list of files."""
-    return _spread(list(expand_paths(field))) if isinstance(field, str) else [Path(file) for file in _spread(field)]
+    return _spread(expand_paths(field)) if isinstance(field, str) else [Path(file) for file in _spread(field)]
 
 
 def _spread(shards: Sequence[Any]) -> list[Any]:

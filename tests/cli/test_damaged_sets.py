@@ -138,7 +138,7 @@ def test_an_emptied_file_of_cuts_is_refused_with_no_other_field_to_count_against
 def test_two_files_for_one_shard_are_named(sets):
     (sets / "shar/cuts.000002.jsonl").write_text("")
     with pytest.raises(InputError, match=r"cuts\.000002\.jsonl and .*cuts\.000002\.jsonl\.gz are the same shard"):
-        shards.shar_checks(sets / "shar")
+        shards.check_numbers(shards.shar_fields(sets / "shar"))
 
 
 @pytest.mark.parametrize("use_lhotse", [False, True])

@@ -11,8 +11,9 @@ from nemo.collections.common.data.lhotse.nemo_adapters import LazyNeMoIterator
 from nemo.collections.common.parts.preprocessing.manifest import item_iter
 
 from nemo_ext.errors import InputError
+from nemo_ext.formats.files import expand_paths
 from nemo_ext.formats.json_lines import MAX_ENTRY_CHARACTERS
-from nemo_ext.formats.manifest import Utterance, expand_paths, read_manifest, sample_of, write_manifest
+from nemo_ext.formats.manifest import Utterance, read_manifest, sample_of, write_manifest
 from nemo_ext.tools.audio import load_audio
 from tests.support.processes import python
 

@@ -6,6 +6,7 @@ import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import hydra
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -78,7 +79,7 @@ USE = "model: {preprocessor: '${a9}'}"
 ENDLESS = {
     "aliases": (ALIASES + "model: {}", "more than 150,000 values"),
     "merges": (nested(lambda n: "{<<: [" + f"*a{n}, " * 9 + "]}", "a0: &a0 {k: v}\n") + "model: {}", "150,000 values"),
-    "an alias in itself": ("model: &a [*a]", "inside itself"),
+    "an alias in itself": ("model: &a [*a]", "more than 150,000 values"),
     "interpolated lists": (nested(lambda n: "[" + f"'${{a{n}}}', " * 9 + "]") + USE, "expands without end"),
     "a text of 10 GB": ("model: {a: '${multiply:x,10000000000}'}", "expands without end"),
     "defaults that double": ("defaults: [double0]\nmodel: {}", "nearly without end"),
@@ -87,15 +88,17 @@ ENDLESS = {
         "with its defaults",
     ),
     "a section in itself": ("model: {a: {b: '${model}'}}", "itself|parent"),
-    "12 MB": ("model: {labels: [" + "a, " * 4_000_000 + "]}", "larger than 4 MiB"),
-    "12 MB gzipped": (gzip.compress(b" " * 12_000_000), "larger than 4 MiB"),
-    "depth": ("model: " + "[" * 1_000_000, "nested more than|nesting depth"),
+    "12 MB": ("model: {labels: [" + "a, " * 4_000_000 + "]}", "more than 4,194,304 bytes"),
+    "12 MB gzipped": (gzip.compress(b" " * 12_000_000), "more than 4,194,304 bytes"),
+    "12 MB through aliases": (f"a: &a {'x' * 12_000}\nmodel: [{'*a, ' * 1000}]", "more than 4,194,304 bytes"),
+    "interpolations": ("a: &a ${b}\nmodel: [" + "*a, " * 2000 + "]", "more than 2,000 interpolations"),
+    "depth": ("model: " + "[" * 1_000_000, "more than 50 levels|nesting depth"),
     "aliases in a default": ("defaults: [aliases]\nmodel: {}", "aliases.yaml holds more than"),
     "a default that lists itself": ("defaults: [c]\nmodel: {}", "leads back to itself"),
     "aliases in an archive": (archive_of(("model_config.yaml", ALIASES)), "more than 150,000 values"),
     "a cut gzip": (gzip.compress(b"model: {a: 1}")[:-6], "c.yaml is damaged or cut short"),
-    "a control character": ("model:\n  a: \x01", "line 2: YAML allows no control"),
-    "latin-1": ("model:\n  a: café au lait".encode("latin-1"), "line 2: not UTF-8"),
+    "a control character": ("model:\n  a: \x01", "line 2: control characters are not allowed"),
+    "latin-1": ("model:\n  a: café au lait".encode("latin-1"), "line 2: .*save the file as plain UTF-8"),
 }
 
 
@@ -126,19 +129,39 @@ def test_a_budget_leaves_the_process_as_it_was_and_a_broken_value_matters_only_w
     assert state() == before
 
 
-@pytest.mark.parametrize("bulk", [list(range(30_000)), [[list(range(30))] * 30] * 30], ids=["flat", "nested"])
-def test_runaway_interpolations_are_refused_before_a_large_recipe_is_built(tmp_path, monkeypatch, bulk):
+BULK = {"flat": list(range(5000)), "nested": [[0] * 70] * 70, "keys": dict.fromkeys(range(5000), 1)}
+
+
+@pytest.mark.parametrize(
+    ("bulk", "runaway", "defaults"),
+    [("flat", "own", []), ("nested", "own", ["large"]), ("keys", "base", ["base"]), ("flat", "defaults", ["c"])],
+)
+def test_a_runaway_is_refused_before_a_large_recipe_is_built(tmp_path, monkeypatch, bulk, runaway, defaults):
     built, create = [], OmegaConf.create
-    monkeypatch.setattr(OmegaConf, "create", lambda content: built.append(count_values(content)) or create(content))
+    monkeypatch.setattr(OmegaConf, "create", lambda *a, **k: built.append(count_values(list(a))) or create(*a, **k))
     monkeypatch.setattr("nemo_ext.formats.budget._SECONDS", 0.5)
-    with pytest.raises(InputError, match="expands without end"):
-        model_of(tmp_path, nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n") + f"model: {{labels: {bulk}}}")
-    assert max(built) < 100
+    texts = nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n")
+    (tmp_path / "base.yaml").write_text(texts)
+    (tmp_path / "large.yaml").write_text(f"labels: {BULK['flat']}")
+    listing = f"defaults: {[*defaults, '_self_']}\n" if defaults else ""
+    with pytest.raises(InputError, match="without end"):
+        model_of(tmp_path, listing + texts * (runaway == "own") + f"model: {{labels: {BULK[bulk]}}}")
+    assert max(built) < 500
 
 
 def test_a_large_recipe_keeps_the_meaning_of_its_interpolations(tmp_path):
     model = model_of(tmp_path, f"model: {{labels: {list(range(3000))}, pair: [1, 2, '${{model.pair.1}}']}}")
     assert model == {"labels": list(range(3000)), "pair": [1, 2, 2]}
+
+
+def test_a_long_list_is_merged_overridden_and_indexed_as_by_hydra(tmp_path):
+    (tmp_path / "group").mkdir()
+    (tmp_path / "group/base.yaml").write_text(f"# @package model\nshort: [1]\nlong: {list(range(50))}")
+    text = f"defaults: [group: base, _self_]\nmodel: {{short: {list(range(20))}, last: '${{model.long.49}}'}}"
+    ours = model_of(tmp_path, text, "model.long.49=7")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.1"):
+        assert ours == OmegaConf.to_container(hydra.compose("c", ["model.long.49=7"]).model, resolve=True)
+    assert ours["last"] == 7
 
 
 def test_other_threads_spend_none_of_a_budget():

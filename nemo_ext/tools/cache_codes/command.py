@@ -4,8 +4,7 @@ import hashlib
 from pathlib import Path
 
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import open_binary
-from nemo_ext.formats.manifest import expand_paths
+from nemo_ext.formats.files import expand_paths, open_binary
 from nemo_ext.plumbing.progress import progress, say
 from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
 from nemo_ext.tools.cache_codes.output import check_folder, chunks, resumable_output
@@ -21,11 +20,9 @@ def cache_codes(
     volume_norm: bool,
     device: str | None,
 ) -> None:
-    sources = []
-    for path in expand_paths(source):
-        if not path.exists():
-            raise InputError(f"{path} does not exist; give a NeMo manifest, lhotse cuts, or a Shar folder.")
-        sources.append(path)
+    sources = expand_paths(source)
+    if absent := [path for path in sources if not path.exists()]:
+        raise InputError(f"{absent[0]} does not exist; give a NeMo manifest, lhotse cuts, or a Shar folder.")
     check_folder(output)
     with open_binary(codec) as stream:
         settings = f"{hashlib.file_digest(stream, 'sha256').hexdigest()} {volume_norm}"

@@ -9,12 +9,14 @@ from pathlib import Path
 from lhotse import CutSet
 from lhotse.cut import Cut
 from lhotse.cut.set import deserialize_cut
+from lhotse.shar.readers import LazySharIterator
 from nemo.collections.common.data.lhotse.cutset import resolve_relative_paths
 
 from nemo_ext.errors import InputError
 from nemo_ext.formats.files import open_binary
-from nemo_ext.formats.manifest import MAX_ENTRY_CHARACTERS, read_manifest
-from nemo_ext.formats.shards import shar_checks
+from nemo_ext.formats.json_lines import MAX_ENTRY_CHARACTERS
+from nemo_ext.formats.manifest import read_manifest
+from nemo_ext.formats.shards import check_numbers, check_shar_shard, shar_fields
 from nemo_ext.plumbing.progress import progress
 from nemo_ext.tools.cache_codes.entries import CutEntry, Entry, ManifestEntry, brief
 
@@ -42,8 +44,9 @@ def count_entries(sources: list[Path]) -> int:
     count = sum(1 for _ in progress(read_entries(files), "Checking the entries", unit="cut"))
     for folder in filter(Path.is_dir, sources):
         fields = _shar_fields(folder)
-        for check in progress(shar_checks(fields), "Checking that the shards are whole", unit="shard"):
-            check()
+        check_numbers(fields)
+        for files in progress(LazySharIterator(fields).shards, "Checking that the shards are whole", unit="shard"):
+            check_shar_shard(files)
         count += sum(1 for _ in CutSet.from_shar(fields={"cuts": fields["cuts"]}))
     return count
 
@@ -73,13 +76,10 @@ def _shar_fields(folder: Path) -> dict[str, list[Path]]:
     cuts_folder = folder / "cuts" if (folder / "cuts").is_dir() else folder
     if not any(cuts_folder.glob(_CUTS)):
         raise InputError(f"{folder} holds no cuts.*.jsonl.gz; give a Shar folder, a NeMo manifest or lhotse cuts.")
-    shar_checks(cuts_folder)  # Refuses a gap in the shards' numbers.
-    fields: dict[str, list[Path]] = {}
-    for path in _shards_in(cuts_folder):
-        fields.setdefault(path.name.partition(".")[0], []).append(path)
+    fields = shar_fields(cuts_folder)
     root = folder if cuts_folder != folder else folder.resolve().parent
     if cuts_folder != folder or (fields.keys() == {"cuts"} and (root / _AUDIO_FOLDERS[0]).is_dir()):
-        fields |= {name: _shards_in(root / name) for name in _AUDIO_FOLDERS if (root / name).is_dir()}
+        fields |= {name: sorted((root / name).glob("[!.]*.tar*")) for name in _AUDIO_FOLDERS if (root / name).is_dir()}
         _refuse_unknown_folders(root)
     else:
         _refuse_unknown_folders(folder, known=())
@@ -93,10 +93,6 @@ def _refuse_unknown_folders(root: Path, known: tuple[str, ...] = (*_AUDIO_FOLDER
                 f"{folder} holds shards that cache-codes would not read. Its layouts are one folder, or cuts/ beside "
                 f"{'/ and '.join(_AUDIO_FOLDERS)}/; rename that folder, or move it away."
             )
-
-
-def _shards_in(folder: Path) -> list[Path]:
-    return sorted([*folder.glob("[!.]*.jsonl*"), *folder.glob("[!.]*.tar*")])
 
 
 def _holds_cuts(path: Path) -> bool:
