@@ -27,6 +27,7 @@ class Replacement:
         config_key: where a model's config describes it.
         speed_options: our options that change no result, and that converting to stock drops.
         by_default: whether `accelerate` and `convert --to fast` swap it without being asked to.
+        is_anywhere: whether the switch also swaps those that a model keeps in other places.
     """
 
     feature: str
@@ -37,6 +38,7 @@ class Replacement:
     config_key: str
     speed_options: tuple[str, ...]
     by_default: bool = False
+    is_anywhere: bool = False
 
     @property
     def target(self) -> str:
@@ -83,6 +85,7 @@ REPLACEMENTS = (
         attribute="encoder",
         config_key="encoder",
         speed_options=("backend", "recompute", "activation_budget", "zero_padding"),
+        is_anywhere=True,
     ),
     Replacement(
         feature="joint",

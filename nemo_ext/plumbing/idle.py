@@ -7,6 +7,8 @@ import os
 import sys
 from types import FrameType
 
+from nemo_ext.plumbing.callers import stack
+
 _waiting: dict[str, str] = {}
 _ran: set[str] = set()
 _outermost: list[FrameType] = []
@@ -14,10 +16,7 @@ _outermost: list[FrameType] = []
 
 def expect(name: str, complaint: str) -> None:
     _waiting[name] = complaint
-    frame = sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
-    _outermost[:] = [frame]
+    _outermost[:] = list(stack())[-1:]
 
 
 def settle(name: str) -> None:

@@ -5,22 +5,23 @@ this file imports nothing of NeMo's until a model is called.
 """
 
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from importlib import import_module
+from itertools import islice
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from nemo_ext.plumbing import idle
+from nemo_ext.plumbing.callers import caller_of, stack
 from nemo_ext.replacements import REPLACEMENTS, Replacement
 from nemo_ext.switch.choices import VARIABLE, choices_from_environment
 
 TTS_STEPS = "nemo_ext.tts.lean.steps"
-_FRAMES_TO_THE_MODEL = 8
+_FRAMES_TO_THE_MODEL = 10
 
 one_thread = threading.RLock()  # A server's threads may all make a first call.
 # The `Accelerate` callbacks whose Trainer is running. Their model is done, and any other is a teacher or a judge.
@@ -66,18 +67,17 @@ class _SwapsWhenCalled:
             with one_thread:
                 if decided.get(module) is not type(module):
                     _swap_at_first_call(model, self._row)
+                    decided[module] = type(module)
         return super(self._stock_class, module).__call__  # type: ignore[arg-type]
 
 
 def _holder(module: Any, row: Replacement) -> Any:
     """The model whose method is calling its own `module`."""
-    frame: Any = sys._getframe(2)
-    for _ in range(_FRAMES_TO_THE_MODEL):
-        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        if isinstance(owner, torch.nn.Module) and module in owner._modules.values():
-            return owner if row.feature == "encoder" or owner._modules.get(row.attribute) is module else None
-        if (frame := frame.f_back) is None:
-            break
+    for owner in map(caller_of, islice(stack(), _FRAMES_TO_THE_MODEL)):
+        if isinstance(owner, torch.nn.Module) and owner is not module:
+            is_held = module in owner.modules() if row.is_anywhere else owner._modules.get(row.attribute) is module
+            if is_held:
+                return owner
     return None
 
 

@@ -1,15 +1,13 @@
 """When the encoder may leave its padded frames zero, and so need not compute stock's."""
 
-import sys
-from collections.abc import Iterator
 from itertools import takewhile
-from types import FrameType
 from typing import Any
 
 from nemo.collections.asr.models import EncDecCTCModel, EncDecMultiTaskModel, EncDecRNNTModel, SortformerEncLabelModel
 from torch import nn
 from torchmetrics import Metric
 
+from nemo_ext.plumbing.callers import caller_of, stack
 from nemo_ext.switch.watch import HOOKS, PEFT_STATE, Watch, has_hooks
 
 _MASKING_MODELS = (EncDecCTCModel, EncDecRNNTModel, EncDecMultiTaskModel, SortformerEncLabelModel)
@@ -60,19 +58,6 @@ def _is_padding_unread(encoder: Any) -> bool:
     if known is None or known[0] != parts or known[1].has_changed():
         known = encoder.guard.notes["heads"] = parts, *_judge(parts)
     return known[2]
-
-
-def caller_of(frame: FrameType) -> Any:
-    """The object whose method runs in `frame`, or None."""
-    return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-
-
-def stack() -> Iterator[FrameType]:
-    """The frames of this thread, from the inside."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _judge(parts: dict[str, nn.Module]) -> tuple[Watch, bool]:

@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
+from nemo.core.classes import ModelPT
 from nemo.core.classes.mixins.adapter_mixins import get_registered_adapter
 from nemo.utils import logging
 from torch import nn
@@ -36,7 +38,7 @@ def swap_modules(
     with unchanged_on_error(model):
         for row in REPLACEMENTS:
             is_open, chosen = outcomes.undecided([row.feature]), options.get(row.feature, {})
-            notes, reasons = [], []
+            notes, reasons = [], {}
             for holder, place in places(model, row):
                 module: Any = getattr(holder, place.attribute, None)
                 if isinstance(module, StandsIn) and not module.is_switched:
@@ -45,33 +47,30 @@ def swap_modules(
                 elif not is_open:
                     continue
                 elif reason := swap_module(holder, place, chosen, backward, outlasts_hooks):
-                    reasons.append(reason)
+                    reasons[place.attribute] = reason
                 else:
                     notes += [row.name, *(f"{name}={value}" for name, value in chosen.items()), module.note()]
                 if isinstance(module, nn.Module):
                     decided[module] = type(module)
             if notes:
+                notes += [f"but not {name}, where {reason}" for name, reason in reasons.items()]
                 outcomes.turn_on(row.feature, ", ".join(dict.fromkeys(filter(None, notes))))
             elif reasons:
-                outcomes.skip(row.feature, reasons[0])
+                outcomes.skip(row.feature, next(iter(reasons.values())))
 
 
 def places(model: Any, row: Replacement) -> list[tuple[Any, Replacement]]:
-    """Each holder of the row's module, with the row under that holder's name for it.
+    """Each holder of the row's module, with the row under that holder's name for it."""
+    return (list(_places_within(model, row)) if row.is_anywhere else []) or [(model, row)]
 
-    A model that has no Conformer as its `encoder` may hold some elsewhere. Frozen models are teachers or judges.
-    """
-    stock_class = row.stock_class()
-    if row.feature != "encoder" or isinstance(getattr(model, row.attribute, None), stock_class):
-        return [(model, row)]
-    found = [
-        (holder, dataclasses.replace(row, attribute=name))
-        for holder in model.modules()
-        for name, child in holder.named_children()
-        if isinstance(child, stock_class)
-        and (holder is model or any(each.requires_grad for each in holder.parameters()))
-    ]
-    return found or [(model, row)]
+
+def _places_within(holder: nn.Module, row: Replacement) -> Iterator[tuple[Any, Replacement]]:
+    """A frozen model among the children is a teacher or a judge."""
+    for name, child in holder.named_children():
+        if isinstance(child, row.stock_class()):
+            yield holder, dataclasses.replace(row, attribute=name)
+        elif not isinstance(child, ModelPT) or any(weight.requires_grad for weight in child.parameters()):
+            yield from _places_within(child, row)
 
 
 def keep_stock(model: Any, row: Replacement) -> None:
@@ -127,7 +126,7 @@ def swap_module(
     companions = [module.loss_in(model)] if row.feature == "joint" else []
     reason = module.guard.unsupported_reason(module, *companions)
     if reason is None and backward is not None:
-        device = next((each.device for each in (*module.parameters(), *module.buffers())), None) or _device_of(model)
+        device = next(chain(module.parameters(), module.buffers(), model.parameters()), torch.empty(0)).device
         reason = module.guard.mismatch(device, backward) or module.checks.kernel_failure(module, device)
         if reason:
             logging.warning(f"nemo_ext keeps stock's model.{row.attribute}: {reason}.")
@@ -136,7 +135,3 @@ def swap_module(
     if reason:
         module.go_back()
     return reason
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    return next((weight.device for weight in model.parameters()), torch.device("cpu"))

@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from operator import getitem
+from itertools import chain
+from operator import getitem, itemgetter
 from types import CodeType
 from typing import Any
 
@@ -40,7 +41,7 @@ class Watch:
 
     def __init__(self, roots: Mapping[str, nn.Module], live: Collection[str] = (), serves_peft: bool = False) -> None:
         self._packages = (*_STOCK_PACKAGES, "peft") if serves_peft else _STOCK_PACKAGES
-        self._values, self._tensors, self._children, self._hooks = _Cells(), _Cells(), _Cells(), _Cells()
+        self._values, self._tensors, self._children = _Cells(), _Cells(), _Cells()
         self._tables: list[Any] = []
         self._code: dict[type, dict[str, Any]] = {}
         self._names = {"forward", "__call__"}
@@ -53,9 +54,10 @@ class Watch:
         self._settings = {module: self._record(module) for module in self._modules}
         self.customisation = next(filter(None, (self._customisation(*each) for each in self.parts.items())), None)
         self.signature = hash(tuple(map(self.describe, roots.values())))
-        self._state, self._hook_counts = self._read(), self._count_hooks()
+        self._attributes = list(map(vars, self._modules))
+        self._state = self._read()
         self._state[0] = list(map(dict, self._state[0]))
-        self._next_hook, self._has_hooks = RemovableHandle.next_id, any(self._hook_counts)
+        self._next_hook, self._hooks = RemovableHandle.next_id, self._read_hooks()
 
     def has_changed(self) -> bool:
         """A few passes in C over flat lists, with no Python for each module."""
@@ -64,10 +66,10 @@ class Watch:
                 return True
         except (KeyError, RuntimeError, ValueError):  # It is gone, or is now an array.
             return True
-        if self._next_hook == RemovableHandle.next_id and not self._has_hooks:  # Torch numbers every hook.
+        if self._next_hook == RemovableHandle.next_id and not self._hooks:  # Torch numbers every hook.
             return False
         self._next_hook = RemovableHandle.next_id
-        return self._count_hooks() != self._hook_counts
+        return self._read_hooks() != self._hooks
 
     def describe(self, module: nn.Module) -> tuple[Any, ...]:
         """The structure of a watched module, without its weights."""
@@ -78,9 +80,10 @@ class Watch:
         types = list(map(type, self._modules)), list(map(type, self._tensors.read()))
         return [list(self._children.read()), *types, list(map(len, self._tables)), list(self._values.read())]
 
-    def _count_hooks(self) -> list[int]:
-        """The tables are looked up afresh, since scripts clear hooks by replacing them."""
-        return list(map(len, self._hooks.read()))
+    def _read_hooks(self) -> list[int]:
+        """Their numbers. The tables are looked up afresh, since scripts clear hooks by replacing them."""
+        tables = chain.from_iterable(map(itemgetter(*HOOKS), self._attributes))
+        return list(chain.from_iterable(filter(None, tables)))
 
     def _read_code(self, kind: type) -> dict[str, Any]:
         """The methods and global functions that a call of `kind` can reach, by their full names."""
@@ -125,8 +128,6 @@ class Watch:
         self._tables.append(own)
         if module._modules or isinstance(module, nn.ModuleDict):
             self._children.add(own, "_modules")
-        for name in HOOKS:
-            self._hooks.add(own, name)
         tensors = [
             self._tensors.add(table, name) is None for table in (module._parameters, module._buffers) for name in table
         ]

@@ -1,16 +1,27 @@
-"""Adapters, LoRA, local attention, Sortformer and heads of any kind, under the switch."""
+"""Adapters, LoRA, local attention, Sortformer, other holders of a Conformer and heads of any kind, under the switch."""
 
+import lightning.pytorch as pl
 import pytest
 import torch
-from nemo.collections.asr.models import ASRModel, EncDecCTCModel, SortformerEncLabelModel
+from nemo.collections.asr.data.ssl_dataset import AudioNoiseBatch
+from nemo.collections.asr.models import (
+    ASRModel,
+    EncDecClassificationModel,
+    EncDecCTCModel,
+    EncDecDenoiseMaskedTokenPredModel,
+    EncDecSpeakerLabelModel,
+    SortformerEncLabelModel,
+)
 from nemo.collections.asr.modules import ConformerEncoder
 from nemo.core.classes.mixins import AccessMixin
 from omegaconf import OmegaConf
 from torch import nn
 
 from tests.asr.encoder.pairs import SMALL, with_lora
-from tests.support.tiny_asr import WIDTH, build_model
+from tests.support.small_model import Losses
+from tests.support.tiny_asr import WIDTH, build_model, make_trainer
 from tests.switch.jobs import (
+    MASKS,
     as_if_built_by,
     batch_of,
     on_stock_and_switched,
@@ -79,6 +90,20 @@ def test_it_runs_packed_or_the_log_names_what_cannot(prepare, reason):
     assert actual[2] == (0 if reason else 2)
 
 
+@pytest.mark.parametrize("is_training", [False, True])
+def test_the_batch_norms_that_nemos_adapter_script_freezes_stay_frozen(is_training):
+    def prepare(model):
+        adapter(ADAPTER)(model)
+        model.freeze()
+        model.train().unfreeze_enabled_adapters()
+        if not is_training:
+            model.train = lambda mode=True: model  # A Trainer leaves the modes as they are.
+
+    expected, actual, log = on_stock_and_switched(trained(prepare, conv_norm_type="batch_norm"))
+    assert_same_training(expected, actual)
+    assert "encoder" in turned_on(log) and actual[2] == 2
+
+
 def test_a_model_with_packed_adapters_saves_a_file_for_stock(tmp_path):
     def script():
         adapter(ADAPTER)(model := build_model("ctc", encoder=ENCODER))
@@ -113,34 +138,107 @@ def test_a_head_that_averages_over_padded_frames_trains_packed_to_stocks_weights
     assert actual[2] == 3
 
 
-class Listener(nn.Module):
-    """It is not a NeMo model, and holds its Conformer under another name, as a speech language model does."""
+class Listener(pl.LightningModule):
+    """It holds SALM's `perception`, whose own adapter is a second Conformer, or any other module that hears."""
 
-    def __init__(self):
+    def __init__(self, *ears):
         super().__init__()
-        self.ear = ConformerEncoder(**SMALL)
+        self.ears = nn.ModuleList(ears)
 
-    def forward(self, features, lengths):
-        encoded, frames = self.ear(audio_signal=features, length=lengths)
-        return encoded[torch.arange(len(frames)), :, frames - 1].sin().sum()
+    def training_step(self, batch, batch_idx):
+        audio, lengths, *_ = batch
+        if isinstance(self.ears[0], ConformerEncoder):
+            inputs = {"audio_signal": audio[:, :2200].view(3, SMALL["feat_in"], -1), "length": lengths // 48}
+        else:
+            inputs = {"input_signal": audio, "input_signal_length": lengths}
+        return {"loss": sum(ear(**inputs)[0].sin().mean() for ear in self.ears)}
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
 
 
-def test_a_conformer_is_found_wherever_a_model_holds_it():
+def front(**others):
+    config = build_model("ctc").cfg
+    return OmegaConf.create(
+        {"preprocessor": config.preprocessor, "encoder": config.encoder, "spec_augment": MASKS, **others}
+    )
+
+
+def salm():
+    perception = pytest.importorskip("nemo.collections.speechlm2.modules.perception")
+    adapter = {**front().encoder, "subsampling_factor": 1}
+    return Listener(perception.AudioPerceptionModule(front(modality_adapter=adapter, output_dim=4)))
+
+
+def labeller(kind, decoder):
+    return kind(front(decoder={"feat_in": WIDTH, "num_classes": 3, **decoder}, labels=list("abc"), optim=SGD))
+
+
+def nest():
+    sizes = {"num_classes": 8, "squeeze_single": True}
+    return EncDecDenoiseMaskedTokenPredModel(
+        front(
+            num_books=1,
+            **sizes,
+            masking={"_target_": MODULES + "RandomBlockMasking", "feat_in": WIDTH, "block_size": 4, "mask_prob": 0.5},
+            quantizer={
+                "_target_": MODULES + "RandomProjectionVectorQuantizer",
+                **{"feat_in": WIDTH, "code_dim": 4, "dist_fn": "l2", "num_books": 1, "combine_time_steps": 2, **sizes},
+            },
+            decoder={"_target_": MODULES + "MultiSoftmaxDecoder", "feat_in": WIDTH, **sizes},
+            loss={"_target_": "nemo.collections.asr.losses.MLMLoss", "combine_time_steps": 2},
+            optim=SGD,
+        )
+    )
+
+
+def noisy(audio, lengths, *_):
+    audio, lengths = audio[:, :9300], lengths.clamp(max=9300)  # The quantizer takes frames in pairs.
+    return AudioNoiseBatch(audio=audio, audio_len=lengths, noisy_audio=audio.sin(), noisy_audio_len=lengths)
+
+
+def labelled(audio, lengths, *_):
+    return audio, lengths, torch.arange(3), torch.ones(3)
+
+
+SGD = {"name": "sgd", "lr": 0.01}
+# How to build each, its batch, and its packed passes in a step.
+HOLDERS = {
+    "a list of two": (lambda: Listener(ConformerEncoder(**SMALL), ConformerEncoder(**SMALL)), None, 2),
+    "salm": (salm, None, 1),
+    "nest": (nest, noisy, 1),
+    "speaker": (lambda: labeller(EncDecSpeakerLabelModel, {"_target_": MODULES + "SpeakerDecoder"}), labelled, 1),
+    "classifier": (
+        lambda: labeller(EncDecClassificationModel, {"_target_": MODULES + "ConvASRDecoderClassification"}),
+        labelled,
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("has_trainer", [True, False])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "salm")) for name in HOLDERS])
+def test_a_conformer_trains_packed_wherever_a_model_holds_it(name, has_trainer):
+    build, adapt, passes_in_a_step = HOLDERS[name]
+
     def script():
-        torch.manual_seed(0)
-        model, losses = Listener(), []
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        pl.seed_everything(0, verbose=False)
+        model, batches = build(), [adapt(*each) if adapt else each for each in map(batch_of, range(2))]
+        trainer = make_trainer(callbacks=[losses := Losses()], limit_val_batches=0)
+        model.trainer, model.log = trainer, lambda *_, **__: None
         with packed_passes() as passes:
-            for _ in range(3):
-                optimizer.zero_grad()
-                (loss := model(torch.randn(2, SMALL["feat_in"], 40), torch.tensor([40, 17]))).backward()
-                optimizer.step()
-                losses.append(loss.item())
-        return losses, model.state_dict(), len(passes)
+            if has_trainer:
+                trainer.fit(model, torch.utils.data.DataLoader(batches, batch_size=None))
+            else:
+                optimizer = model.configure_optimizers()
+                for batch in batches:
+                    model.training_step(batch, 0)["loss"].backward()
+                    optimizer.step()
+        return losses.values, model.state_dict(), len(passes)
 
     expected, actual, log = on_stock_and_switched(script)
     assert_same_training(expected, actual)
-    assert turned_on(log) == {"encoder"} and actual[2] == 3
+    assert "encoder" in turned_on(log) and actual[2] == 2 * passes_in_a_step
 
 
 def sortformer(streams):

@@ -168,6 +168,8 @@ def _convolution(left: int, norm: Any, layout: Layout) -> Middle:
         inverse_deviation = (widened(variance) + norm.eps).rsqrt_()
         # The last cell is the count, which constant statistics never use.
         return BatchNormConvolution(*common, statistics=torch.cat([mean, inverse_deviation, inverse_deviation[:1]]))
+    if not norm.track_running_stats:  # As NeMo leaves it for adapters. The kernels then move copies.
+        mean, variance, batches = mean.clone(), variance.clone(), batches.clone()
     momentum = 1 / (int(batches) + 1) if norm.momentum is None else norm.momentum
     return BatchNormConvolution(*common, RunningStatistics(mean, variance, batches, momentum), _ranks_sharing(norm))
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nemo_ext.ops.probe_tools import noise
 from nemo_ext.ops.transducer import OP
 from nemo_ext.ops.transducer.settings import Floors, LossSettings
-from nemo_ext.switch.checks.rounding import GRADIENT, copy_for_comparing, expect_same, has_coarse_products
+from nemo_ext.switch.checks.rounding import copy_for_comparing, expect_same, gradients, has_coarse_products
 from nemo_ext.switch.guard import shallow_copy, stock_twin
 from nemo_ext.switch.watch import PEFT_STATE, Watch, full_name
 
@@ -88,11 +88,8 @@ def _batch(joint: Any, settings: LossSettings, device: torch.device) -> dict[str
 
 
 def _results(joint: Any, batch: dict[str, Tensor], losses: Tensor) -> dict[str, Tensor]:
-    results = {"the loss": losses}
-    if torch.is_grad_enabled():
-        leaves = {name: each for name, each in batch.items() if each.requires_grad} | dict(joint.named_parameters())
-        gradients = torch.autograd.grad(losses[0] + 2 * losses[1], list(leaves.values()), materialize_grads=True)
-        results |= {GRADIENT + name: each for name, each in zip(leaves, gradients, strict=True)}
+    leaves = {name: each for name, each in batch.items() if each.requires_grad} | dict(joint.named_parameters())
+    results = {"the loss": losses} | gradients(losses[0] + 2 * losses[1], leaves)
     return {name: result.detach().cpu().double() for name, result in results.items()}
 
 

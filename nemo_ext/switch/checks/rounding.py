@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nemo_ext.ops.probe_tools import noise
 from nemo_ext.switch.guard import Module, shallow_copy
 
-GRADIENT = "the gradient of "
+_GRADIENT = "the gradient of "
 
 
 def has_coarse_products(device: torch.device) -> bool:
@@ -21,6 +21,14 @@ def has_coarse_products(device: torch.device) -> bool:
         return bool((product(x, x).cpu() - exact).norm() > 1e-5 * exact.norm())
 
     return device.type == "cuda" or is_coarse(F.conv2d, x) or is_coarse(F.linear, x.flatten(1))
+
+
+def gradients(loss: Tensor, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names that `expect_same` knows them by. There are none while gradients are off."""
+    if not (loss.requires_grad and leaves):
+        return {}
+    values = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+    return {_GRADIENT + name: value for name, value in zip(leaves, values, strict=True)}
 
 
 def expect_same(
@@ -38,12 +46,12 @@ def expect_same(
             and each flip is an error of a whole cell.
     """
     # Some gradients are zero but for rounding, so each is also allowed a share of the largest.
-    floor = 0.05 * max((float(value.norm()) for name, value in expected.items() if GRADIENT in name), default=0)
+    floor = 0.05 * max((float(value.norm()) for name, value in expected.items() if _GRADIENT in name), default=0)
     for name, value in expected.items():
-        share = coarse_share if is_coarse else 5e-3 if GRADIENT in name else 5e-4
-        if is_coarse and GRADIENT in name and name.removeprefix(GRADIENT).startswith(before_relu):
+        share = coarse_share if is_coarse else 5e-3 if _GRADIENT in name else 5e-4
+        if is_coarse and _GRADIENT in name and name.removeprefix(_GRADIENT).startswith(before_relu):
             share = 0.3
-        size = float(value.norm()) + (floor if GRADIENT in name else 1e-3)
+        size = float(value.norm()) + (floor if _GRADIENT in name else 1e-3)
         if actual[name].shape != value.shape or not (actual[name] - value).norm() <= share * size:
             raise AssertionError(f"{name} is not stock's")
 

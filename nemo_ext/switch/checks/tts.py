@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_ext.plumbing.attributes import overridden
-from nemo_ext.switch.checks.rounding import GRADIENT, expect_same, has_coarse_products
+from nemo_ext.switch.checks.rounding import expect_same, gradients, has_coarse_products
 from nemo_ext.switch.watch import Watch, full_name
 
 # What the lean methods read the weights of, or call on other shapes or fewer times than stock's do.
@@ -99,10 +99,7 @@ def _training_step(model: Any, batch: Any, seed: int, chance: str | None, wants_
             results[f"the {name}"] = (logits[0] if len(logits) == 1 else logits[is_target]).detach()
     # The gradients of the matrices would be as large as the model.
     vectors = {name: each for name, each in model.named_parameters() if each.requires_grad and each.dim() == 1}
-    if loss.requires_grad and vectors:
-        gradients = torch.autograd.grad(loss, list(vectors.values()), materialize_grads=True)
-        results |= {GRADIENT + name: gradient for name, gradient in zip(vectors, gradients, strict=True)}
-    return {name: value.float() for name, value in results.items()}
+    return {name: value.float() for name, value in (results | gradients(loss, vectors)).items()}
 
 
 def _compare_generation(stock: Any, lean: Any, batch: Any, expect: Callable[..., None], is_coarse: bool) -> None:
