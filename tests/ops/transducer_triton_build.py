@@ -10,14 +10,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 from nemo_ext.ops.transducer import cuda
-from nemo_ext.ops.transducer.settings import RELU, SIGMOID, TANH, HiddenLayer
+from nemo_ext.ops.transducer.grid import Coordinates
+from nemo_ext.ops.transducer.settings import RELU, SIGMOID, TANH, HiddenLayer, LossSettings
 from nemo_ext.ops.triton_tools import recorded_launches
 from tests.ops.triton_build import build, meta, specialization
 
 
 def launches(batch, count):
     """Each activation and dtype once, on RNN-T and on TDT."""
-    cells, wide = meta(count, 4, dtype=torch.int64), torch.float64
+    cells = meta(count, 4, dtype=torch.int64)
     with recorded_launches() as recorded:
         for activation, dtype in ((RELU, torch.bfloat16), (SIGMOID, torch.float16), (TANH, torch.float32)):
             hidden, inputs = meta(count, 640, dtype=dtype), (meta(9, 640, dtype=dtype), meta(5, 640, dtype=dtype))
@@ -27,11 +28,9 @@ def launches(batch, count):
             logits, summaries = meta(count, outputs, dtype=dtype), meta(count, 3 + slots)
             cuda.summarize(summaries, logits, cells, outputs - 7, outputs - 8)
             cuda.spread_gradients(logits, summaries, meta(count), cells, outputs - 7, outputs - 8)
-            steps, grid = (
-                meta(batch, 2, slots, dtype=torch.int64),
-                SimpleNamespace(sizes=meta(batch, 3, dtype=torch.int64)),
-            )
-            cuda.walk(meta(count, 2, slots, dtype=wide), steps, meta(2, count, dtype=wide), grid)
+            settings, places = LossSettings(0, tuple(range(slots)) * (slots > 1)), meta(count, dtype=torch.int64)
+            grid = SimpleNamespace(sizes=meta(batch, 3, dtype=torch.int64))
+            cuda.lattice(summaries, grid, Coordinates(*[places] * 5), settings, [slots == 1] * batch).gradients()
     return recorded
 
 

@@ -1,5 +1,6 @@
 """The transducer's kernels in numba. `Kernels` describes each. They work in float32, on copies of narrower tensors."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from nemo_ext.ops.cpu_tools.threads import run_on_threads, thread_count
 from nemo_ext.ops.transducer import cpu_hidden, cpu_lattice, cpu_softmax
 from nemo_ext.ops.transducer.grid import Grid
+from nemo_ext.ops.transducer.lattice import Lattice
 from nemo_ext.ops.transducer.settings import HiddenLayer
 
 _VALUES_PER_THREAD = 50_000
@@ -31,6 +33,9 @@ def walk(weights: Tensor, steps: Tensor, seeds: Tensor, grid: Grid) -> Tensor:
     variables = seeds.clone()
     _run(cpu_lattice.walk, 20 * weights.numel(), variables.numpy(), weights.numpy(), steps.numpy(), grid.sizes.numpy())
     return variables
+
+
+lattice = functools.partial(Lattice, walk)
 
 
 def spread_gradients(

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from nemo_ext.ops.transducer import grid as columns
 from nemo_ext.ops.transducer import kernels, reference, settings
-from nemo_ext.ops.transducer.grid import Grid
+from nemo_ext.ops.transducer.cuda_lattice import FusedLattice
 from nemo_ext.ops.transducer.settings import HiddenLayer
 from nemo_ext.ops.triton_tools import AnyAddress, blocks, dropout_bits, kernel, launch
 
 _CELL_BLOCK, _UNIT_BLOCK = 8, 128
 _SOFTMAX_CELLS, _CLASS_BLOCK = 4, 512
-_ARC_BLOCK = 1024
 
 _FRAME, _POSITION = tl.constexpr(columns.FRAME), tl.constexpr(columns.POSITION)
 _LABEL, _KEY, _COLUMNS = tl.constexpr(columns.LABEL), tl.constexpr(columns.DROPOUT_KEY), tl.constexpr(4)
@@ -21,6 +20,8 @@ _BLANK, _NEXT_LABEL, _OTHERS = (tl.constexpr(each) for each in (kernels.BLANK, k
 _RELU, _SIGMOID = tl.constexpr(settings.RELU), tl.constexpr(settings.SIGMOID)
 _NEVER = tl.constexpr(float("-inf"))
 _LOWEST = tl.constexpr(-1e30)  # in place of -inf, whose difference from itself is NaN
+
+lattice = FusedLattice
 
 
 @triton.jit
@@ -163,46 +164,6 @@ def _spread_gradients(
         tl.store(line + column, tl.where(column < classes, gradient, values), mask)
 
 
-@kernel
-def _walk(
-    variables: tl.tensor,
-    seeds: tl.tensor,
-    weights: tl.tensor,
-    steps: tl.tensor,
-    sizes: tl.tensor,
-    count: tl.int64,
-    slots: tl.int64,
-    POSITIONS: tl.constexpr,
-    ARCS: tl.constexpr,
-) -> None:
-    """One program takes one row in one direction, a diagonal at a time: its cells depend only on other diagonals."""
-    row, direction = tl.program_id(0).to(tl.int64) // 2, tl.program_id(0).to(tl.int64) % 2
-    frames, positions, first = tl.load(sizes + 3 * row), tl.load(sizes + 3 * row + 1), tl.load(sizes + 3 * row + 2)
-    sign = 2 * direction - 1  # forward variables look back, and backward ones ahead
-    arc = tl.arange(0, ARCS)[None, :]
-    step, emitted = tl.load(steps + row * 2 * slots + arc, arc < 2 * slots, 0), arc // slots
-    is_arc = (arc < 2 * slots) & (step + emitted > 0)
-    diagonals = frames + positions - 1
-    for turn in range(0, diagonals):
-        diagonal = turn + direction * (diagonals - 1 - 2 * turn)
-        end = tl.minimum(positions, diagonal + 1)
-        for start in range(tl.maximum(diagonal - frames + 1, 0), end, POSITIONS):
-            position = start + tl.arange(0, POSITIONS)
-            here = first + (diagonal - position) * positions + position
-            far_frame = (diagonal - position)[:, None] + sign * step
-            far_position = position[:, None] + sign * emitted
-            there = first + far_frame * positions + far_position
-            is_inside = (far_frame >= 0) & (far_frame < frames) & (far_position >= 0) & (far_position < positions)
-            mask = is_arc & is_inside & (position < end)[:, None]
-            paths = tl.load(variables + direction * count + there, mask, _NEVER, volatile=True)
-            paths += tl.load(weights + tl.minimum(here[:, None], there) * 2 * slots + arc, mask, 0)
-            seed = tl.load(seeds + direction * count + here, position < end, 0)
-            peak = tl.maximum(tl.maximum(tl.max(paths, 1), seed), _LOWEST)
-            total = tl.exp(seed - peak) + tl.sum(tl.exp(paths - peak[:, None]), 1)
-            tl.store(variables + direction * count + here, peak + tl.log(total), position < end)
-        tl.debug_barrier()
-
-
 def fill_hidden(hidden: Tensor, encoded: Tensor, predicted: Tensor, cells: Tensor, layer: HiddenLayer) -> None:
     _launch_hidden(_fill_hidden, (hidden,), (encoded, predicted), cells, layer)
 
@@ -233,14 +194,6 @@ def spread_gradients(
     inputs = (gradients, others, cells, len(cells), gradients.shape[1], classes, blank)
     constants = {"OUTPUTS": logits.shape[1], "CELLS": _SOFTMAX_CELLS, "BLOCK": _CLASS_BLOCK}
     launch(_spread_gradients, blocks(len(cells), _SOFTMAX_CELLS), (logits,), *inputs, **constants)
-
-
-def walk(weights: Tensor, steps: Tensor, seeds: Tensor, grid: Grid) -> Tensor:
-    variables, (count, _, slots) = torch.empty_like(seeds), weights.shape
-    arcs = triton.next_power_of_2(2 * slots)
-    constants = {"POSITIONS": max(1, min(128, _ARC_BLOCK // arcs)), "ARCS": arcs, "num_warps": 8}
-    launch(_walk, 2 * len(steps), (variables,), seeds, weights, steps, grid.sizes, count, slots, **constants)
-    return variables
 
 
 def _launch_hidden(

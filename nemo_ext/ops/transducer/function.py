@@ -9,7 +9,6 @@ from torch import Tensor
 
 from nemo_ext.ops.transducer.grid import Grid
 from nemo_ext.ops.transducer.kernels import OTHERS, Kernels
-from nemo_ext.ops.transducer.lattice import Lattice
 from nemo_ext.ops.transducer.settings import HiddenLayer, LossSettings
 from nemo_ext.ops.transducer.sparsity import cells_that_matter
 from nemo_ext.ops.transducer.tiles import KeptCells, TiledJoint
@@ -34,13 +33,15 @@ def solve(
         coordinates = grid.coordinates()
         cells = grid.cells(coordinates, draws_dropout=layer.dropout > 0)
         summaries = TiledJoint(kernels, inputs, layer, settings).summaries(cells)
-        lattice = Lattice(kernels, summaries, grid, coordinates, settings, ignores_durations)
+        lattice = kernels.lattice(summaries, grid, coordinates, settings, ignores_durations)
         losses = (lattice.log_likelihoods * -settings.reported_scale).to(summaries.dtype)
         if not keeps_cells:
             return losses, None
         gradients, visits = lattice.gradients()
-        kept = cells_that_matter(gradients, visits, lattice.row, len(losses), settings.tolerance)
-        return losses, KeptCells(cells[kept], lattice.row[kept], summaries[kept, OTHERS], gradients[kept].to(losses))
+        kept = cells_that_matter(gradients, visits, coordinates.row, len(losses), settings.tolerance)
+        return losses, KeptCells(
+            cells[kept], coordinates.row[kept], summaries[kept, OTHERS], gradients[kept].to(losses)
+        )
 
 
 class JointAndLoss(torch.autograd.Function):
@@ -71,9 +72,7 @@ class JointAndLoss(torch.autograd.Function):
             )
         # No cell of a row without a finite loss was kept. Its own inputs must still tell a gradient scaler.
         has_failed = ~is_finite & (upstream != 0)
-        for gradient, lengths in zip(gradients[:2], grid.sizes.unbind(1), strict=False):
+        for gradient, places in zip(gradients[:2], (grid.frame_places, grid.position_places), strict=True):
             if gradient is not None:
-                gradient.masked_fill_(
-                    has_failed.repeat_interleave(lengths, output_size=len(gradient))[:, None], math.nan
-                )
+                gradient.masked_fill_(has_failed[places[0], None], math.nan)
         return None, *(gradient if wanted else None for gradient, wanted in zip(gradients, needed, strict=True))

@@ -1,15 +1,27 @@
 """The real cells of a batch: one for each frame and each position in the transcript, in rows laid end to end."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_ext.errors import InputError
+from nemo_ext.ops.packed.layout import upload
 
 # The columns of a table of cells.
 FRAME, POSITION, LABEL, DROPOUT_KEY = range(4)
+
+
+class Coordinates(NamedTuple):
+    """Each cell's row, its frame and position in that row, and the same two among the packed ones."""
+
+    row: Tensor
+    frame: Tensor
+    position: Tensor
+    packed_frame: Tensor
+    packed_position: Tensor
 
 
 @dataclass(frozen=True)
@@ -18,12 +30,16 @@ class Grid:
 
     Attributes:
         sizes: each row's frames, positions and first cell, `[batch, 3]`, on the device.
+        frame_places: each packed frame's row, place in it, first cell, first packed position and count of cells.
+        position_places: each packed position's row, and place in it.
         labels: the token that follows each position, or blank after the last, `[sum(positions)]`.
     """
 
     frames: list[int]
     positions: list[int]
     sizes: Tensor
+    frame_places: Tensor
+    position_places: Tensor
     labels: Tensor
     classes: int
     blank: int
@@ -52,9 +68,10 @@ class Grid:
                 f"token {place} of transcript {row} is {labels[row, place]}, outside the vocabulary of "
                 f"{classes - 1} tokens (blank is {blank}); use the tokenizer that the model was built with."
             )
-        positions, cell_counts = [count + 1 for count in tokens], frames * (target_lengths + 1)
-        sizes = torch.stack([frames, target_lengths + 1, _starts(cell_counts)], dim=1)
-        return cls(host_frames, positions, sizes, _pack(labels, sizes[:, 1], positions, "transcript"), classes, blank)
+        positions = [count + 1 for count in tokens]
+        sizes, frame_places, position_places = _upload(_tables(np.array(host_frames), np.array(positions)), device)
+        labels = _pack(labels, position_places, positions, "transcript")
+        return cls(host_frames, positions, sizes, frame_places, position_places, labels, classes, blank)
 
     @property
     def cell_count(self) -> int:
@@ -62,38 +79,53 @@ class Grid:
 
     def pack_frames(self, padded: Tensor) -> Tensor:
         """`[batch, frames, width]` without its padding, as `[sum(frames), width]`."""
-        return _pack(padded, self.sizes[:, 0], self.frames, "encoder output")
+        return _pack(padded, self.frame_places, self.frames, "encoder output")
 
     def pack_positions(self, padded: Tensor) -> Tensor:
         """`[batch, positions, width]` without its padding, as `[sum(positions), width]`."""
-        return _pack(padded, self.sizes[:, 1], self.positions, "decoder output")
+        return _pack(padded, self.position_places, self.positions, "decoder output")
 
-    def coordinates(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each cell's row, and its frame and position in that row."""
-        frames, positions, _ = self.sizes.unbind(1)
-        row, place = _enumerate(frames * positions, self.cell_count)
-        return row, place // positions[row], place % positions[row]
+    def coordinates(self) -> Coordinates:
+        packed_frame = torch.repeat_interleave(self.frame_places[4], output_size=self.cell_count)
+        row, frame, first_cell, first_position = self.frame_places[:4].index_select(1, packed_frame)
+        position = torch.arange(len(row), device=row.device) - first_cell
+        return Coordinates(row, frame, position, packed_frame, first_position + position)
 
-    def cells(self, coordinates: tuple[Tensor, Tensor, Tensor], *, draws_dropout: bool) -> Tensor:
+    def cells(self, coordinates: Coordinates, *, draws_dropout: bool) -> Tensor:
         """A table, `[cells, 4]`: the packed frame and position, the label, and 32 bits that decide the dropout mask."""
-        row, frame, position = coordinates
-        frame, position = frame + _starts(self.sizes[:, 0])[row], position + _starts(self.sizes[:, 1])[row]
-        keys = torch.randint_like(row, 2**32) if draws_dropout else torch.zeros_like(row)
+        frame, position = coordinates.packed_frame, coordinates.packed_position
+        keys = torch.randint_like(frame, 2**32) if draws_dropout else torch.zeros_like(frame)
         return torch.stack([frame, position, self.labels[position], keys], dim=1)
 
 
-def _starts(counts: Tensor) -> Tensor:
-    return counts.cumsum(0) - counts
+def _tables(frames: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
+    """`sizes`, `frame_places` and `position_places`. The host makes them, since each launch would cost it more."""
+    frames, positions = frames.astype(np.int64), positions.astype(np.int64)  # An empty batch gives floats.
+    row, frame = _enumerate(frames)
+    frame_places = np.stack([row, frame, _starts(positions[row]), _starts(positions)[row], positions[row]])
+    return [
+        np.stack([frames, positions, _starts(frames * positions)], 1),
+        frame_places,
+        np.stack(_enumerate(positions)),
+    ]
 
 
-def _enumerate(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
+def _upload(tables: list[np.ndarray], device: torch.device) -> list[Tensor]:
+    parts = upload([table.ravel() for table in tables], device)
+    return [part.view(table.shape) for part, table in zip(parts, tables, strict=True)]
+
+
+def _starts(counts: np.ndarray) -> np.ndarray:
+    return counts.cumsum() - counts
+
+
+def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For `counts[b]` items in each row `b`: every item's row, and its place in it."""
-    row = torch.repeat_interleave(counts, output_size=total)
-    return row, torch.arange(total, device=counts.device) - _starts(counts)[row]
+    row = np.arange(len(counts)).repeat(counts)
+    return row, np.arange(len(row)) - _starts(counts)[row]
 
 
-def _pack(padded: Tensor, lengths: Tensor, host_lengths: list[int], name: str) -> Tensor:
-    if len(padded) != len(host_lengths) or max(host_lengths, default=0) > padded.shape[1]:
-        raise InputError(f"the {name} of shape {tuple(padded.shape)} cannot hold rows of lengths {host_lengths}.")
-    row, place = _enumerate(lengths, sum(host_lengths))
-    return padded.flatten(0, 1).index_select(0, row * padded.shape[1] + place)
+def _pack(padded: Tensor, places: Tensor, lengths: list[int], name: str) -> Tensor:
+    if len(padded) != len(lengths) or max(lengths, default=0) > padded.shape[1]:
+        raise InputError(f"the {name} of shape {tuple(padded.shape)} cannot hold rows of lengths {lengths}.")
+    return padded.flatten(0, 1).index_select(0, places[1].add(places[0], alpha=padded.shape[1]))

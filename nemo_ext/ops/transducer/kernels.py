@@ -1,12 +1,13 @@
-"""What each backend of the transducer provides: the passes between the matrix products, and the lattice's walk."""
+"""What each backend of the transducer provides: the passes between the matrix products, and the lattice."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.transducer.grid import Grid
-from nemo_ext.ops.transducer.settings import HiddenLayer
+from nemo_ext.ops.transducer.grid import Coordinates, Grid
+from nemo_ext.ops.transducer.settings import HiddenLayer, LossSettings
 
 # A cell's summary is all that the lattice needs of its logits: blank's, its label's, and the log-sum-exp of the other
 # tokens'. TDT's duration logits follow.
@@ -16,6 +17,18 @@ BLANK, NEXT_LABEL, OTHERS, DURATIONS = range(4)
 class Variant(NamedTuple):
     activation: int
     dtype: torch.dtype
+
+
+class Alignments(Protocol):
+    """The sum over each row's alignments, in float64."""
+
+    log_likelihoods: Tensor
+
+    def gradients(self) -> tuple[Tensor, Tensor]:
+        """The gradient of each row's loss for its summaries, and how much of the alignments visits each cell.
+
+        Both are zero in a row whose loss is not finite.
+        """
 
 
 class Kernels(Protocol):
@@ -29,14 +42,15 @@ class Kernels(Protocol):
     def summarize(self, summaries: Tensor, logits: Tensor, cells: Tensor, classes: int, blank: int) -> None:
         """Write the first three columns of `summaries`. It may overwrite the tokens' logits."""
 
-    def walk(self, weights: Tensor, steps: Tensor, seeds: Tensor, grid: Grid) -> Tensor:
-        """The forward and backward variables, `[2, cells]`, as float64 logarithms.
-
-        Args:
-            weights: of the arcs that leave each cell, `[cells, 2, slots]`; blank's, then the label's.
-            steps: the frames that each arc advances, `[batch, 2, slots]`. A blank that advances none is no arc.
-            seeds: what each variable holds before any arc is added, `[2, cells]`.
-        """
+    def lattice(
+        self,
+        summaries: Tensor,
+        grid: Grid,
+        coordinates: Coordinates,
+        settings: LossSettings,
+        ignores_durations: Sequence[bool],
+    ) -> Alignments:
+        """`summaries` is `[cells, 3 + durations]`. `ignores_durations` says which rows take RNN-T's arcs."""
 
     def spread_gradients(
         self, logits: Tensor, gradients: Tensor, others: Tensor, cells: Tensor, classes: int, blank: int

@@ -1,55 +1,53 @@
 """The sum over alignments and its gradient, from the cells' summaries, in float64."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.transducer.grid import Grid
-from nemo_ext.ops.transducer.kernels import DURATIONS, NEXT_LABEL, OTHERS, Kernels
+from nemo_ext.ops.transducer.grid import Coordinates, Grid
+from nemo_ext.ops.transducer.kernels import DURATIONS, NEXT_LABEL, OTHERS
 from nemo_ext.ops.transducer.settings import LossSettings
+
+
+def arc_steps(settings: LossSettings, ignores_durations: Sequence[bool], device: torch.device) -> Tensor:
+    """The frames that each arc advances, `[batch, 2, slots]`. Only in RNN-T do blank's and the label's differ."""
+    slots = len(settings.durations) or 1
+    plain, timed = [[1] * slots, [0] * slots], [list(settings.durations)] * 2
+    steps = [plain if is_plain else timed for is_plain in ignores_durations]
+    return torch.tensor(steps, device="cpu").to(device, non_blocking=True)
 
 
 class Lattice:
     """Arcs are `[cells, 2, slots]`: blank or the label, and a slot for each duration. RNN-T has one slot.
 
     Args:
-        summaries: `[cells, 3 + durations]`.
-        coordinates: from `Grid.coordinates`.
-        ignores_durations: for each row, whether it takes RNN-T's arcs.
+        walk: gives the forward and backward variables, as `reference.walk` does. The rest are `Kernels.lattice`'s.
     """
 
     def __init__(
         self,
-        kernels: Kernels,
+        walk: Callable[[Tensor, Tensor, Tensor, Grid], Tensor],
         summaries: Tensor,
         grid: Grid,
-        coordinates: tuple[Tensor, Tensor, Tensor],
+        coordinates: Coordinates,
         settings: LossSettings,
         ignores_durations: Sequence[bool],
     ) -> None:
         self.grid, self.settings = grid, settings
-        self.row, self.frame, self.position = coordinates
+        self.row, self.frame, self.position = coordinates[:3]
         self.token_scores = summaries[:, :DURATIONS].double().log_softmax(1)
         self.duration_scores = summaries[:, DURATIONS:].double().log_softmax(1)
-        slots = len(settings.durations) or 1
-        plain_steps, timed_steps = [[1] * slots, [0] * slots], [list(settings.durations)] * 2
-        self.steps = self._on_device([plain_steps if plain else timed_steps for plain in ignores_durations])
-        self.is_plain = self._on_device(ignores_durations)
-        self.weights = self._weights(slots)
+        self.steps = arc_steps(settings, ignores_durations, summaries.device)
+        self.is_plain = self.steps[:, 0, 0] != self.steps[:, 1, 0]
+        self.weights = self._weights(self.steps.shape[2])
         self.stays_inside, self.finishes, self.destination = self._destinations()
         exits = self.weights.where(self.finishes, -math.inf).logsumexp((1, 2))
-        self.forward, self.backward = kernels.walk(
-            self.weights, self.steps, torch.stack([self._entries(), exits]), grid
-        )
+        self.forward, self.backward = walk(self.weights, self.steps, torch.stack([self._entries(), exits]), grid)
         self.log_likelihoods = self._log_likelihoods()
 
     def gradients(self) -> tuple[Tensor, Tensor]:
-        """The gradient of each row's loss for its summaries, and how much of the alignments visits each cell.
-
-        Both are zero in a row whose loss is not finite.
-        """
         onward = self.backward[self.destination].where(self.stays_inside, 0)
         before = (self.forward - self.log_likelihoods[self.row])[:, None, None]
         is_arc = (self.stays_inside | self.finishes) & self.log_likelihoods.isfinite()[self.row, None, None]
@@ -63,9 +61,6 @@ class Lattice:
             lasted = chances.sum(1).where(~self.is_plain[self.row, None], 0)
             gradients = torch.cat([gradients, self.duration_scores.exp() * lasted.sum(1, keepdim=True) - lasted], 1)
         return gradients.where(visits > 0, 0), visits[:, 0].nan_to_num(0)
-
-    def _on_device(self, values: Sequence[object]) -> Tensor:
-        return torch.tensor(values, device="cpu").to(self.row.device, non_blocking=True)
 
     def _weights(self, slots: int) -> Tensor:
         tokens = self.token_scores[:, :OTHERS, None]

@@ -9,7 +9,6 @@ from nemo_ext.ops.probe_tools import noise
 from nemo_ext.ops.transducer import reference
 from nemo_ext.ops.transducer.grid import DROPOUT_KEY, Grid
 from nemo_ext.ops.transducer.kernels import OTHERS, Kernels, Variant
-from nemo_ext.ops.transducer.lattice import Lattice
 from nemo_ext.ops.transducer.settings import HiddenLayer, LossSettings
 from nemo_ext.ops.transducer.tiles import KeptCells, TiledJoint
 
@@ -40,8 +39,8 @@ def _both_passes(kernels: Kernels, device: torch.device, variant: Variant) -> li
     cells = grid.cells(coordinates, draws_dropout=False)
     cells[:, DROPOUT_KEY] = torch.arange(len(cells), device=device) * (2**28 - 57)
     summaries = joint.summaries(cells)
-    lattice = Lattice(kernels, summaries, grid, coordinates, _SETTINGS, ignores_durations=[False, True])
-    kept = KeptCells(cells, lattice.row, summaries[:, OTHERS].contiguous(), lattice.gradients()[0].float())
+    lattice = kernels.lattice(summaries, grid, coordinates, _SETTINGS, [False, True])
+    kept = KeptCells(cells, coordinates.row, summaries[:, OTHERS].contiguous(), lattice.gradients()[0].float())
     return [
         lattice.log_likelihoods,
         *joint.gradients(kept, tensor([1.0, -2.0]), for_inputs=True, for_output_layer=True),

@@ -1,5 +1,6 @@
 """The transducer's kernels in plain torch: their definition, and the fallback. `Kernels` describes each."""
 
+import functools
 import math
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from nemo_ext.ops.dropout import survivors
 from nemo_ext.ops.transducer.grid import DROPOUT_KEY, FRAME, LABEL, POSITION, Grid
 from nemo_ext.ops.transducer.kernels import BLANK, NEXT_LABEL, OTHERS
+from nemo_ext.ops.transducer.lattice import Lattice
 from nemo_ext.ops.transducer.settings import RELU, SIGMOID, TANH, HiddenLayer
 
 _ACTIVATIONS = {RELU: torch.relu_, SIGMOID: torch.sigmoid_, TANH: torch.tanh_}
@@ -26,7 +28,13 @@ def summarize(summaries: Tensor, logits: Tensor, cells: Tensor, classes: int, bl
 
 
 def walk(weights: Tensor, steps: Tensor, seeds: Tensor, grid: Grid) -> Tensor:
-    """The cells of a diagonal, where frame + position is constant, depend only on other diagonals."""
+    """The forward and backward variables, `[2, cells]`, as float64 logarithms, a diagonal of cells at a time.
+
+    Args:
+        weights: of the arcs that leave each cell, `[cells, 2, slots]`; blank's, then the label's.
+        steps: the frames that each arc advances, `[batch, 2, slots]`. A blank that advances none is no arc.
+        seeds: what each variable holds before any arc is added, `[2, cells]`.
+    """
     frames, positions, first = (column[:, None, None, None] for column in grid.sizes.unbind(1))
     position = torch.arange(max(grid.positions), device=weights.device)[:, None, None]
     emitted, slot = (torch.arange(size, device=weights.device) for size in weights.shape[1:])
@@ -47,6 +55,9 @@ def walk(weights: Tensor, steps: Tensor, seeds: Tensor, grid: Grid) -> Tensor:
             paths = (values[there] + weights[source, emitted, slot]).where(is_arc, -math.inf)
             values[here[..., 0, 0]] = torch.logaddexp(values[here[..., 0, 0]], paths.logsumexp((2, 3)))
     return variables[:, :spare]
+
+
+lattice = functools.partial(Lattice, walk)
 
 
 def spread_gradients(
