@@ -79,6 +79,10 @@ def _storages(values: Any) -> dict[StorageWeakRef, int]:
 def _traffic(operation: Any, args: Any, result: Any) -> int:
     if operation is aten.index_select:
         return 2 * bytes_of(result)
+    if operation is aten._fused_adamw_:  # It writes the weights and both moments.
+        return bytes_of(args) + 3 * bytes_of(args[0])
+    if result is None:  # A `foreach` operation writes its first list in place.
+        return bytes_of(args) + bytes_of(args[0])
     if operation in _WRITE_BY_INDEX:
         return 2 * bytes_of(args[2:])
     return bytes_of(args[1:] if operation in _OVERWRITE_THEIR_FIRST else args) + bytes_of(result)
