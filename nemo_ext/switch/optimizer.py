@@ -6,6 +6,7 @@ all see stock's: one that is built fused unscales its own gradients, and Lightni
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,13 +16,15 @@ from torch.optim import Adam, AdamW, Optimizer
 from nemo_ext.switch.watch import full_name
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def why_not_fused(optimizer: Optimizer) -> str | None:
     if type(optimizer) not in (Adam, AdamW):
         return f"the optimizer is a {full_name(type(optimizer))}, not torch's Adam or AdamW"
-    reasons = [_group_reason(group) or _weights_reason(group["params"]) for group in optimizer.param_groups]
+    reasons = [
+        _group_reason(group) or _weights_reason([weight for weight in group["params"] if weight.requires_grad])
+        for group in optimizer.param_groups
+    ]
     return reasons[0] if all(reasons) else None
 
 
@@ -77,30 +80,28 @@ def _group_reason(group: dict[str, Any]) -> str | None:
 
 def _weights_reason(weights: list[Tensor]) -> str | None:
     """In 16 bits the fused kernel rounds once where stock's update rounds at each operation."""
-    for weight in weights:
-        is_served = type(weight) in _PLAIN_TENSORS and (weight.is_cuda or weight.is_cpu)
-        if weight.requires_grad and not (is_served and weight.dtype in (torch.float32, torch.float64)):
-            return f"a weight is a {type(weight).__name__} of {weight.dtype} on {weight.device.type}"
+    for kind, dtype, is_served_device in {(type(each), each.dtype, each.is_cuda or each.is_cpu) for each in weights}:
+        if kind not in _PLAIN_TENSORS or dtype not in (torch.float32, torch.float64):
+            return f"a weight is a {kind.__name__} of {dtype}"
+        if not is_served_device:
+            return "a weight is neither on a CPU nor on CUDA"
     return None
 
 
 def _prepare(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Whether this update can be fused. The counts of steps go where the update that will run expects them."""
     weights = [weight for weight in group["params"] if weight.grad is not None]
-    states = [optimizer.state.get(weight) or {} for weight in weights]
-    if _weights_reason(weights) or not all(map(_has_one_layout, weights, states)):
+    gradients: list[Any] = [weight.grad for weight in weights]
+    states = list(filter(None, map(optimizer.state.get, weights)))
+    # The kernel walks each tensor's memory, whatever its strides. A state's moments are all laid out alike.
+    tensors = chain(weights, gradients, (state["exp_avg"] for state in states))
+    if _weights_reason(weights) or not all(map(Tensor.is_contiguous, tensors)):
         _counts_to_the_host(optimizer, group)
         return False
-    for weight, state in zip(weights, states, strict=True):
-        if state and state["step"].device != weight.device:
-            state["step"] = state["step"].to(weight.device, torch.float32)
+    for state in states:
+        if state["step"].is_cpu and not state["exp_avg"].is_cpu:
+            state["step"] = state["step"].to(state["exp_avg"].device, torch.float32)
     return True
-
-
-def _has_one_layout(weight: Any, state: dict[str, Tensor]) -> bool:
-    """The kernel walks the memory of each tensor, whatever its strides."""
-    tensors = [weight, weight.grad, *(state[name] for name in _MOMENTS if name in state)]
-    return weight.grad.layout == torch.strided and all(map(Tensor.is_contiguous, tensors))
 
 
 def _counts_to_the_host(optimizer: Optimizer, group: dict[str, Any]) -> None:

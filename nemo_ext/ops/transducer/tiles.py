@@ -10,7 +10,7 @@ from nemo_ext.ops.transducer.kernels import DURATIONS, Kernels
 from nemo_ext.ops.transducer.settings import HiddenLayer, LossSettings
 
 # Values in a tile: enough for full-speed products on a CPU, and for few launches on a GPU.
-TILE_VALUES = {"cpu": 2**24, "other": 2**26}
+TILE_VALUES = {"cpu": 2**24, "other": 2**27}
 _ALIGNMENT = 8  # cuBLAS's fast kernels need rows of a multiple of 16 bytes, and blank makes most vocabularies odd
 
 
@@ -45,8 +45,8 @@ class TiledJoint:
 
     def summaries(self, cells: Tensor) -> Tensor:
         summaries = self.encoded.new_empty((len(cells), DURATIONS + len(self.settings.durations)), dtype=self.wide)
-        for tile, _, logits in self._tiles(cells):
-            self.kernels.summarize(summaries[tile], logits, cells[tile], self.classes, self.settings.blank)
+        for tile, own_cells, _, logits in self._tiles(cells):
+            self.kernels.summarize(summaries[tile], logits, own_cells, self.classes, self.settings.blank)
             if self.settings.durations:
                 summaries[tile, DURATIONS:] = logits[:, self.classes : self.outputs]
         return summaries
@@ -59,8 +59,7 @@ class TiledJoint:
         sums = {name: torch.zeros_like(getattr(self, name), dtype=self.wide) for name in wanted if wanted[name]}
         scales = upstream.to(self.wide)[kept.row, None]
         scaled = kept.gradients * scales
-        for tile, hidden, logits in self._tiles(kept.cells):
-            cells = kept.cells[tile]
+        for tile, cells, hidden, logits in self._tiles(kept.cells):
             gradient = self._logit_gradients(logits, scaled[tile], kept.others[tile], cells, scales[tile])
             if for_output_layer:
                 _add_product(sums["weight"], gradient.T, hidden)
@@ -79,16 +78,18 @@ class TiledJoint:
             sums["weight"], sums["bias"] = sums["weight"][: self.outputs], sums["bias"][: self.outputs]
         return [sums.get(name) for name in wanted]
 
-    def _tiles(self, cells: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each tile's cells, hidden units and logits. The next tile overwrites them."""
+    def _tiles(self, cells: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """Each tile's place, cells, hidden units and logits. The next tile overwrites them."""
         outputs, width = self.weight.shape
         most = max(1, TILE_VALUES["cpu" if cells.is_cpu else "other"] // (outputs + 2 * width))
         size = _ceil_ratio(len(cells), _ceil_ratio(len(cells), most) or 1) or 1  # equal tiles, and no sliver at the end
         hidden, logits = self.weight.new_empty((size, width)), self.weight.new_empty((size, outputs))
         for start in range(0, len(cells), size):
-            tile, count = slice(start, start + size), min(size, len(cells) - start)
-            self.kernels.fill_hidden(hidden[:count], self.encoded, self.predicted, cells[tile], self.layer)
-            yield tile, hidden[:count], torch.addmm(self.bias, hidden[:count], self.weight.T, out=logits[:count])
+            own_cells = cells[tile := slice(start, start + size)]
+            if (count := len(own_cells)) < size:
+                hidden, logits = hidden[:count], logits[:count]
+            self.kernels.fill_hidden(hidden, self.encoded, self.predicted, own_cells, self.layer)
+            yield tile, own_cells, hidden, torch.addmm(self.bias, hidden, self.weight.T, out=logits)
 
     def _logit_gradients(self, logits: Tensor, scaled: Tensor, others: Tensor, cells: Tensor, scales: Tensor) -> Tensor:
         """Written over `logits`."""
