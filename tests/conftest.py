@@ -6,6 +6,7 @@ import torch
 
 from tests.support.interpreter import speed_up_interpreter
 from tests.support.targets import TARGETS
+from tests.support.untimed import timing_only_by_name
 
 for variable in ("NEMO_EXT", "NEMO_EXT_CALLBACKS"):
     os.environ.pop(variable, None)  # or the oracle would not be stock
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("cuda"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _untimed():
+    with timing_only_by_name():
+        yield
 
 
 @pytest.fixture(scope="session")

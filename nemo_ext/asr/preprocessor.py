@@ -26,6 +26,7 @@ from nemo_ext.ops.stock_draws import must_draw_as_stock
 from nemo_ext.replacements import Options
 from nemo_ext.switch.checks import front_end
 from nemo_ext.switch.guard import StandsIn, newer_arguments, refuse_newer_arguments
+from nemo_ext.switch.timing.calls import record
 
 STOCK_ARGUMENTS = tuple(inspect.signature(AudioToMelSpectrogramPreprocessor.__init__).parameters)[1:]
 
@@ -156,6 +157,7 @@ class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreproc
         if self._needs_stock(input_signal, length, newer):
             return self.stock_forward(input_signal=input_signal, length=length, **newer)
         if self.is_switched:
+            record(self, {"input_signal": input_signal, "length": length})
             return self.fused_features(input_signal, length)
         return self.featurizer(input_signal, length, dtype=self.dtype_sentinel_tensor.dtype)
 

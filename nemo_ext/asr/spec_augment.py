@@ -26,6 +26,7 @@ from nemo_ext.ops.python_rng import own_generator
 from nemo_ext.replacements import Options
 from nemo_ext.switch.checks import spec_augment as spec_augment_checks
 from nemo_ext.switch.guard import StandsIn, argument_names, newer_arguments, refuse_newer_arguments
+from nemo_ext.switch.timing.calls import record
 from nemo_ext.switch.watch import is_foreign
 
 # Each argument that one of stock's submodules holds: its name, the submodule, and its attribute there.
@@ -185,6 +186,8 @@ class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
         """Augment `[batch, bins, frames]`, given the valid frames of each row."""
         if self.fallback_reason(input_spec) or self.report(self._input_reason(input_spec, length, newer)):
             return self.stock_forward(input_spec=input_spec, length=length, **newer)
+        if self.draws_as_stock:
+            record(self, {"input_spec": input_spec, "length": length})
         return self.masked(input_spec, length)
 
     def masked(self, features: Tensor, length: Tensor) -> Tensor:

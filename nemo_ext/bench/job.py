@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader
 
 from nemo_ext.bench.job_data import SAMPLE_RATE, VOCABULARY
 from nemo_ext.bench.job_models import build_model
-from nemo_ext.bench.transducer_baseline import free_loss
 from nemo_ext.formats.manifest import read_manifest
 from nemo_ext.measuring.memory import format_peak, peak_extra_bytes
 from nemo_ext.measuring.report import table
@@ -24,6 +23,7 @@ from nemo_ext.measuring.step_meter import StepMeter
 from nemo_ext.measuring.timing import Spread, interleave
 from nemo_ext.switch.accelerate import accelerate
 from nemo_ext.switch.callbacks import Accelerate
+from nemo_ext.switch.free_loss import free_loss
 
 _HEADS = {"ctc": "CTC", "hybrid": "Hybrid TDT and CTC"}
 _BUCKETS = 8

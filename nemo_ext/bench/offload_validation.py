@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from nemo_ext.bench.offload import MIB, stand_in
-from nemo_ext.measuring.device import now
+from nemo_ext.plumbing.clock import now
 from nemo_ext.measuring.report import table
 from nemo_ext.measuring.timing import Spread
 from nemo_ext.offload import format_bytes

@@ -11,8 +11,8 @@ from nemo.collections.asr.modules import RNNTJoint
 from torch import Tensor
 
 from nemo_ext.asr.transducer_joint import FusedTransducerJoint
-from nemo_ext.bench.transducer_baseline import free_loss
 from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.switch.free_loss import free_loss
 
 FRAMES_A_SECOND, TOKENS_A_SECOND = 12.5, 4
 DURATIONS, SIGMA = [0, 1, 2, 3, 4], 0.02

@@ -21,6 +21,7 @@ from nemo_ext.switch.optimizer import fused_updates, why_not_fused
 from nemo_ext.switch.outcomes import Outcomes
 from nemo_ext.switch.swap import keep_stock, swap_modules
 from nemo_ext.switch.tdt_loss import restore_tdt_loss
+from nemo_ext.switch.timing.trial import STEPS, Trial
 from nemo_ext.switch.unused import refuse_an_ignored_model_class, warn_of_idle_modules
 
 
@@ -32,8 +33,8 @@ class Accelerate(Callback, Serialization):
 
     Args:
         **features: False leaves one off, True makes it an error if it does not fit, and a mapping gives it options.
-            They are `front_end`, `spec_augment`, `encoder`, `joint`, `tts_step`, `optimizer`, `prefetch` and `offload`;
-            and, off unless named, `exact_evaluation` and `bucketing`.
+            They are `front_end`, `spec_augment`, `encoder`, `joint`, `tts_step`, `optimizer`, `prefetch`, `offload`
+            and `timing`; and, off unless named, `exact_evaluation` and `bucketing`.
 
     Example:
         Trainer(callbacks=[Accelerate(exact_evaluation=True, joint=False, encoder={"recompute": True})]).fit(model)
@@ -44,6 +45,7 @@ class Accelerate(Callback, Serialization):
         self._pending: tuple[Choices, Outcomes] | None = None  # From `setup` until the modules are swapped.
         self._undo = ExitStack()
         self._awaits_first_step = False
+        self._trial: Trial | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         idle.settle(VARIABLE)  # A strategy that spawns its ranks runs a copy.
@@ -90,6 +92,8 @@ class Accelerate(Callback, Serialization):
             outcomes.skip("tts_step", reason) if reason else outcomes.turn_on("tts_step")
         if outcomes.undecided(["optimizer"]):
             self._fuse_optimizers(trainer, outcomes)
+        if outcomes.undecided(["timing"]):
+            self._start_trial(pl_module, choices, outcomes)
         outcomes.log(FEATURES)
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
@@ -98,10 +102,12 @@ class Accelerate(Callback, Serialization):
         if self._awaits_first_step:
             self._awaits_first_step = False
             warn_of_idle_modules(pl_module)
+        if self._trial is not None:
+            self._trial.after_step()
 
     def teardown(self, *_: Any, **__: Any) -> None:
         running.discard(self)
-        self._pending = None
+        self._pending = self._trial = None
         self._undo.close()
 
     on_exception = teardown
@@ -124,6 +130,14 @@ class Accelerate(Callback, Serialization):
             outcomes.turn_on("optimizer", ", ".join(f"fused {type(each).__name__}" for each in served))
         else:
             outcomes.skip("optimizer", next(filter(None, reasons.values()), "the model has no optimizer"))
+
+    def _start_trial(self, model: LightningModule, choices: Choices, outcomes: Outcomes) -> None:
+        if (trial := Trial(model, choices)).entrants:
+            self._trial = trial
+            self._undo.callback(trial.close)
+            outcomes.turn_on("timing", f"each swapped module against stock's, after {STEPS} steps")
+        else:
+            outcomes.skip("timing", "the switch swapped no module")
 
     def _add_callbacks(self, trainer: Any, stage: str, choices: Choices, outcomes: Outcomes) -> None:
         added = {}

@@ -22,7 +22,7 @@ CALLBACKS = {
 }
 # These change the numbers that a run gives, so they are never on unless named.
 BY_NAME_ONLY = ("exact_evaluation", "bucketing")
-FEATURES = (*BY_FEATURE, "tts_step", "optimizer", *CALLBACKS)
+FEATURES = (*BY_FEATURE, "tts_step", "optimizer", *CALLBACKS, "timing")
 # The options of a module that the switch swaps, where they are not its class's.
 DEFAULTS: dict[str, Options] = {"encoder": {"recompute": "auto"}}
 

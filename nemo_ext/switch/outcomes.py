@@ -33,7 +33,7 @@ class Outcomes:
         for feature in features:
             if reason := choices.why_off(feature):
                 outcomes.leave_off(feature, reason)
-            elif feature in ("spec_augment", "optimizer", "bucketing") and stage != "fit":
+            elif feature in ("spec_augment", "optimizer", "bucketing", "timing") and stage != "fit":
                 outcomes.leave_off(feature, "it acts only in training")
             elif feature in ("joint", "exact_evaluation", "prefetch") and stage == "predict":
                 outcomes.leave_off(feature, "it acts only in training and evaluation")

@@ -8,8 +8,8 @@ from nemo.collections.asr.modules import RNNTJoint
 from omegaconf import OmegaConf
 
 from nemo_ext import ExactEvaluation, FusedTransducerJoint, LengthBucketing
-from nemo_ext.bench.transducer_baseline import free_loss
 from nemo_ext.conversion.config import to_stock
+from nemo_ext.switch.free_loss import free_loss
 from nemo_ext.testing.synthetic_speech import write_corpus
 from tests.support.tiny_asr import build_model, data, make_trainer
 

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from tests.support.untimed import timing_only_by_name
+
 # Ranks are forked from one server process, which pays for the imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["nemo.collections.asr", "nemo.collections.tts.models"])
@@ -73,7 +75,8 @@ def _run(rank, world_size, port, output, function, args):
     multiprocessing.set_start_method("fork", force=True)  # For DataLoader workers, as in a script.
     torch.set_num_threads(1)
     try:
-        output.write_bytes(pickle.dumps(function(world_size, *args)))
+        with timing_only_by_name():
+            output.write_bytes(pickle.dumps(function(world_size, *args)))
     except BaseException:
         output.with_suffix(".error").write_text(f"rank {rank}: {traceback.format_exc()}")
         raise

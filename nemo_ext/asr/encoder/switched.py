@@ -17,6 +17,7 @@ from nemo_ext.replacements import BY_FEATURE, Options
 from nemo_ext.switch.checks import encoder as encoder_checks
 from nemo_ext.switch.guard import EXPORT, StandsIn, newer_arguments
 from nemo_ext.switch.padding import may_zero_padding
+from nemo_ext.switch.timing.calls import record
 
 
 class PackedConformerEncoder(StandsIn, ConformerEncoder):
@@ -95,6 +96,8 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
         options = {name: getattr(self, name) for name in self.OWN_ATTRIBUTES}
         options["zero_padding"] = may_zero_padding(self)
         options["may_drop_out"] = self.training or any(part.training for part in self.guard.watch.parts.values())
+        inputs = {"audio_signal": features, "length": length, "bypass_pre_encode": is_subsampled}
+        record(self, inputs, zero_padding=options["zero_padding"])
         with drawing_as_stock(self, features, is_subsampled):
             return self.packed_pass(self, features, length, bypass_pre_encode=is_subsampled, **options)
 

@@ -20,6 +20,7 @@ from nemo_ext.replacements import Options
 from nemo_ext.switch.checks import joint as joint_checks
 from nemo_ext.switch.guard import StandsIn, argument_names, newer_arguments
 from nemo_ext.switch.tdt_loss import restore_tdt_loss
+from nemo_ext.switch.timing.calls import record
 from nemo_ext.switch.watch import has_hooks
 
 _DEFAULT_TOLERANCE = 1e-7
@@ -204,6 +205,7 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
         return self.joint(encoder_outputs.transpose(1, 2), decoder_outputs.transpose(1, 2))
 
     def _fused_loss(self, batch: Batch, criterion: Any) -> Tensor:
+        record(self, batch._asdict(), loss=criterion)
         settings = self.loss_settings(criterion, batch.encoder_outputs.device)
         if self.num_extra_outputs and not settings.durations:
             self.guard.say_once("this joint has duration outputs, which the loss that the script set does not train.")

@@ -12,12 +12,12 @@ from nemo.utils.trainer_utils import resolve_trainer_cfg
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from nemo_ext.bench.transducer_baseline import free_loss
 from nemo_ext.callbacks.length_bucketing import LengthBucketing
 from nemo_ext.callbacks.prefetch import Prefetch
 from nemo_ext.errors import InputError
 from nemo_ext.plumbing.quiet_nemo import explained
 from nemo_ext.replacements import REPLACEMENTS
+from nemo_ext.switch.free_loss import free_loss
 from nemo_ext.tools.audio import load_audio, name_of, valid_features
 from nemo_ext.tools.profile.job import Job
 from nemo_ext.tools.profile.replay import Inspection, NotFiniteError, Replay
