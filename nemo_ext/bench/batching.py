@@ -20,9 +20,9 @@ from nemo_ext.callbacks.length_bucketing import LengthBucketing
 from nemo_ext.data.batch_plan import BatchPlan
 from nemo_ext.errors import InputError
 from nemo_ext.formats.manifest import write_manifest
-from nemo_ext.plumbing.clock import now
 from nemo_ext.measuring.report import table
 from nemo_ext.measuring.timing import Spread
+from nemo_ext.plumbing.clock import now
 
 LABELS = {
     "longest": "Padded to the longest",

@@ -14,10 +14,10 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from nemo_ext.bench.offload import MIB, stand_in
-from nemo_ext.plumbing.clock import now
 from nemo_ext.measuring.report import table
 from nemo_ext.measuring.timing import Spread
 from nemo_ext.offload import format_bytes
+from nemo_ext.plumbing.clock import now
 from nemo_ext.testing.quiet import quietly
 from nemo_ext.testing.toy_tts.models import random_codes_batch, tiny_recipe, write_models
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel

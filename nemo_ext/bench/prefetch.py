@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from nemo_ext.data.nested import map_tensors
 from nemo_ext.data.prefetcher import Prefetcher
-from nemo_ext.plumbing.clock import now
 from nemo_ext.measuring.report import table
 from nemo_ext.measuring.timing import Spread
+from nemo_ext.plumbing.clock import now
 
 WORKERS = 2
 WARM_UP_BATCHES = 4

@@ -5,8 +5,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from nemo_ext.plumbing.clock import now
 from nemo_ext.measuring.memory import PeakMemory
+from nemo_ext.plumbing.clock import now
 
 
 class StepMeter(Callback):

@@ -143,7 +143,10 @@ def test_stock_runs_only_on_rows_that_fit(corpus, monkeypatch):
 def test_a_copy_joins_no_collective(corpus):
     encoder, call = recorded_calls(model_of("tdt", corpus, **RANDOM))["encoder"]
     copy = contest._encoder_copy(torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder), call, 2)
-    assert [type(each.layers[0].conv.batch_norm).__name__ for each in (encoder, copy)] == ["SyncBatchNorm", "BatchNorm1d"]
+    assert [type(each.layers[0].conv.batch_norm).__name__ for each in (encoder, copy)] == [
+        "SyncBatchNorm",
+        "BatchNorm1d",
+    ]
 
 
 def train_with_a_slow_rank(world_size, corpus):

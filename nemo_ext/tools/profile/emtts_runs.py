@@ -14,9 +14,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer, seed_everythin
 from omegaconf import DictConfig
 
 from nemo_ext.errors import InputError
-from nemo_ext.plumbing.clock import now
 from nemo_ext.measuring.timing import keep_allocator_warm
 from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.plumbing.clock import now
 from nemo_ext.testing.quiet import quietly
 from nemo_ext.tts import options
 from nemo_ext.tts.auxiliary_models import frozen_models
