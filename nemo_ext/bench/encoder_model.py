@@ -98,12 +98,8 @@ def _host_seconds(model: str, layers: int, rounds: int) -> dict[str, float]:
     def step(encoder: ConformerEncoder) -> None:
         _backward(encoder, _forward(encoder, features, length))
 
-    encoders, threads = {"stock": stock, "ours": ours}, torch.get_num_threads()
-    torch.set_num_threads(1)  # Idle threads spin, which would count as CPU time.
-    try:
-        return gpu_model.host_seconds({name: functools.partial(step, each) for name, each in encoders.items()}, rounds)
-    finally:
-        torch.set_num_threads(threads)
+    steps = {"stock": functools.partial(step, stock), "ours": functools.partial(step, ours)}
+    return gpu_model.host_seconds(steps, rounds)
 
 
 def _forward(encoder: ConformerEncoder, features: Tensor, length: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from nemo_ext.measuring import report
 from nemo_ext.measuring.memory import format_peak, peak_extra_bytes
 from nemo_ext.measuring.timing import Spread, interleave, keep_allocator_warm
 from nemo_ext.offload import format_bytes
+from nemo_ext.ops.activation_budget import free_bytes
 
 _STOCK, _PACKED, _RECOMPUTED = "stock", "packed", "packed, `recompute`"
 _SCALING_LAYERS, _SCALING_SECONDS = 2, (6.0, 3.2, 9.1, 4.4)
@@ -138,7 +139,7 @@ def _tenfold_line(layers: int, time: Spread, memory: float | None) -> str:
 
 
 def _long_audio(setting: Setting) -> Iterator[dict[str, Any]]:
-    """Inference on one recording, and on a tenth of it."""
+    """Inference on a tenth of a recording, and on all of it. Stock sits that out if it would not fit in memory."""
     model, layers, rounds, device, longest = setting
     builders = {_STOCK: stock_encoder, _PACKED: packed_encoder}
     encoders = {name: build(model, layers, device, **_LOCAL_ATTENTION) for name, build in builders.items()}
@@ -149,26 +150,25 @@ def _long_audio(setting: Setting) -> Iterator[dict[str, Any]]:
         peaks = {name: peak_extra_bytes(step, device) for name, step in steps.items()}
         seconds = interleave(steps, rounds=rounds, warmup=0, device=device)
         times = {name: Spread.of(own) for name, own in seconds.items()}
-        speed_up = Spread.of_ratio(seconds[_STOCK], seconds[_PACKED])
+        speed_up = Spread.of_ratio(seconds[_STOCK], seconds[_PACKED]) if _STOCK in seconds else None
         yield {"minutes": minutes, "layers": layers, "seconds": times, "speed_up": speed_up, "peak_bytes": peaks}
+        if 10 * (peaks.get(_STOCK) or 0) > free_bytes(device):
+            del encoders[_STOCK]
 
 
 def _long_audio_table(figures: Figures) -> str:
-    header = (
-        "Minutes, local attention",
-        "Layers",
-        "Stock, s",
-        "Packed, s",
-        "Speed-up",
-        "Stock's peak",
-        "Packed's peak",
-    )
-    lines = []
-    for each in figures:
-        seconds = (f"{own.median:.2f}" for own in each["seconds"].values())
-        peaks = map(format_peak, each["peak_bytes"].values())
-        lines.append((f"{each['minutes']:g}", each["layers"], *seconds, each["speed_up"].format("×"), *peaks))
-    return report.table(header, lines)
+    header = ("Minutes, local attention", "Layers", "Stock", "Packed", "Speed-up")
+
+    def cost(row: dict[str, Any], name: str) -> str:
+        if name not in row["seconds"]:
+            return "would not fit in memory"
+        return f"{row['seconds'][name].median:.2f} s, {format_peak(row['peak_bytes'][name])}"
+
+    def cells(row: dict[str, Any]) -> tuple[Any, ...]:
+        speed_up = row["speed_up"].format("×") if row["speed_up"] else ""
+        return f"{row['minutes']:g}", row["layers"], cost(row, _STOCK), cost(row, _PACKED), speed_up
+
+    return report.table(header, map(cells, figures))
 
 
 def _counts(model: str, layers: int) -> Iterator[dict[str, Any]]:

@@ -20,6 +20,7 @@ _UNITS = {"b": 1} | {
     for infix, base in (("", 1000), ("i", 1024))
 }
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*")
+_CGROUP = Path("/sys/fs/cgroup")
 _USABLE_SHARE = 0.9  # Of the free memory. The rest is lost between the allocator's blocks.
 
 
@@ -110,8 +111,18 @@ def free_bytes(device: torch.device) -> float:
         return float(min(free + reserved, cap) - allocated)
     if device.type == "cpu" and (meminfo := Path("/proc/meminfo")).exists():
         available = re.search(r"MemAvailable:\s*(\d+) kB", meminfo.read_text())
-        return int(available[1]) * 1024 if available else math.inf
+        return min(int(available[1]) * 1024 if available else math.inf, _free_in_container())
     return math.inf
+
+
+def _free_in_container() -> float:
+    """Under cgroup v2's limit, which the system's figure overlooks. Cached files give way, so they count as free."""
+    try:
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+    except (OSError, ValueError):  # no container, or the limit is "max"
+        return math.inf
+    return limit - int(used["anon"]) - int(used["shmem"])
 
 
 def missing_gradient_bytes(module: torch.nn.Module) -> int:

@@ -1,5 +1,7 @@
 import random
 
+import sys
+
 import pytest
 import torch
 
@@ -54,3 +56,13 @@ def test_without_a_budget_the_devices_free_memory_is_the_limit(name):
     assert auto.layers_to_recompute([LayerBytes(free // 1000, 0)] * 10, device) == 0
     assert 0 < auto.layers_to_recompute([LayerBytes(free // 5, 0)] * 10, device) < 10
     assert auto.layers_to_recompute([LayerBytes(free // 1000, 0)] * 10, device, reserve=2 * free) == 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has cgroups.")
+def test_a_containers_limit_counts_on_a_cpu(monkeypatch, tmp_path):
+    monkeypatch.setattr("nemo_ext.ops.activation_budget._CGROUP", tmp_path)
+    (tmp_path / "memory.stat").write_text("anon 3000\nfile 6000\nshmem 500\n")
+    (tmp_path / "memory.max").write_text("10000\n")
+    assert free_bytes(CPU) == 6500
+    (tmp_path / "memory.max").write_text("max\n")
+    assert free_bytes(CPU) > 2**20
