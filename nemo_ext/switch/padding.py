@@ -8,7 +8,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from nemo_ext.plumbing.callers import caller_of, stack
-from nemo_ext.switch.watch import HOOKS, PEFT_STATE, Watch, has_hooks
+from nemo_ext.switch.watch import HOOKS, PEFT_STATE, Watch, has_hooks, is_foreign
 
 _MASKING_MODELS = (EncDecCTCModel, EncDecRNNTModel, EncDecMultiTaskModel, SortformerEncLabelModel)
 # Parts that never see the encoder's frames.
@@ -19,6 +19,8 @@ _HEADS = {
     *("encoder_decoder_proj", "transf_encoder", "transf_decoder", "log_softmax"),
     *("sortformer_modules", "transformer_encoder"),
 }
+# Methods of the model that are handed the frames.
+_RECEIVERS = ("forward_infer", "add_interctc_losses")
 # Not all of torch: a checkpoint calls the encoder again from another stack, and needs the same frames then.
 _PASSES_ON = ("torch.nn.modules.", "torch._dynamo.", "wrapt", "nemo.", "nemo_ext.switch.", "nemo_ext.asr.")
 _FRAME_BY_FRAME = (
@@ -50,6 +52,8 @@ def _is_padding_unread(encoder: Any) -> bool:
     if not isinstance(model, _MASKING_MODELS) or model._modules.get("encoder") is not encoder:
         return False
     if has_hooks(encoder, HOOKS[1:]) or has_hooks(model, HOOKS[1:]) or encoder.access_cfg.get("save_encoder_tensors"):
+        return False
+    if any(is_foreign(getattr(model, name)) for name in _RECEIVERS if hasattr(type(model), name)):
         return False
     parts = {name: part for name, part in model._modules.items() if name not in _ELSEWHERE and part is not None}
     if "joint" in parts:

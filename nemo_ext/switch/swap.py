@@ -65,12 +65,16 @@ def places(model: Any, row: Replacement) -> list[tuple[Any, Replacement]]:
 
 
 def _places_within(holder: nn.Module, row: Replacement) -> Iterator[tuple[Any, Replacement]]:
-    """A frozen model among the children is a teacher or a judge."""
+    """A frozen model within one of NeMo's is a teacher or a judge, which may be offloaded."""
     for name, child in holder.named_children():
         if isinstance(child, row.stock_class()):
             yield holder, dataclasses.replace(row, attribute=name)
-        elif not isinstance(child, ModelPT) or any(weight.requires_grad for weight in child.parameters()):
+        elif not (isinstance(holder, ModelPT) and isinstance(child, ModelPT)) or _trains(child):
             yield from _places_within(child, row)
+
+
+def _trains(model: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in model.parameters())
 
 
 def keep_stock(model: Any, row: Replacement) -> None:

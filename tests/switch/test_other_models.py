@@ -143,7 +143,7 @@ class Listener(pl.LightningModule):
 
     def __init__(self, *ears):
         super().__init__()
-        self.ears = nn.ModuleList(ears)
+        self.ears, self.gain = nn.ModuleList(ears), nn.Parameter(torch.ones(()))
 
     def training_step(self, batch, batch_idx):
         audio, lengths, *_ = batch
@@ -151,7 +151,7 @@ class Listener(pl.LightningModule):
             inputs = {"audio_signal": audio[:, :2200].view(3, SMALL["feat_in"], -1), "length": lengths // 48}
         else:
             inputs = {"input_signal": audio, "input_signal_length": lengths}
-        return {"loss": sum(ear(**inputs)[0].sin().mean() for ear in self.ears)}
+        return {"loss": sum((self.gain * ear(**inputs)[0]).sin().mean() for ear in self.ears)}
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
@@ -159,9 +159,8 @@ class Listener(pl.LightningModule):
 
 def front(**others):
     config = build_model("ctc").cfg
-    return OmegaConf.create(
-        {"preprocessor": config.preprocessor, "encoder": config.encoder, "spec_augment": MASKS, **others}
-    )
+    sections = {"preprocessor": config.preprocessor, "spec_augment": MASKS, "encoder": config.encoder}
+    return OmegaConf.create(sections | others)
 
 
 def salm():
@@ -205,6 +204,7 @@ SGD = {"name": "sgd", "lr": 0.01}
 # How to build each, its batch, and its packed passes in a step.
 HOLDERS = {
     "a list of two": (lambda: Listener(ConformerEncoder(**SMALL), ConformerEncoder(**SMALL)), None, 2),
+    "a frozen recogniser": (lambda: Listener(build_model("rnnt").requires_grad_(False)), None, 1),
     "salm": (salm, None, 1),
     "nest": (nest, noisy, 1),
     "speaker": (lambda: labeller(EncDecSpeakerLabelModel, {"_target_": MODULES + "SpeakerDecoder"}), labelled, 1),
@@ -284,3 +284,15 @@ def test_sortformer_trains_and_infers_packed(streams):
     (expected, *_), (actual, trained, passes), log = on_stock_and_switched(script)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
     assert "encoder" in turned_on(log) and "stock's code" not in log and 0 < trained < passes
+
+
+def test_a_sortformer_whose_own_method_pools_the_encoders_frames_gets_stocks():
+    def script():
+        model, (audio, lengths, *_) = sortformer(streams=False), batch_of()
+        model.setup_optimization()
+        model.log_dict, infer = lambda *_, **__: None, model.forward_infer
+        model.forward_infer = lambda frames, lengths: infer(frames + frames.mean(1, keepdim=True), lengths)
+        return model.training_step([audio, lengths, torch.ones(3, 4, 2), torch.tensor([4, 2, 2])], 0)["loss"].item()
+
+    expected, actual, _ = on_stock_and_switched(script)
+    assert actual == pytest.approx(expected, rel=1e-5)
