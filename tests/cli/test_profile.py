@@ -5,6 +5,7 @@ import shlex
 import tarfile
 
 import pytest
+import scipy.signal
 import soundfile
 import torch
 import yaml
@@ -21,7 +22,7 @@ from tests.support.small_model import RECIPE, TINY, small_model
 pytestmark = pytest.mark.slow
 
 QUICK = ["--steps", 2, "--rounds", 1]
-MODULES = ["stock", "+ front_end", "+ spec_augment", "+ encoder"]
+MODULES = ["stock", "+ front_end", "+ spec_augment", "+ encoder", "+ optimizer"]
 
 
 def row(output, name):
@@ -44,13 +45,13 @@ def test_a_recipe_is_profiled_in_every_phase_with_its_true_padding(nemo_ext, cor
     output = nemo_ext("profile", RECIPE, *TINY, *one_batch, "--steps", 1, "--rounds", 2, "--plot", tmp_path / "p.png")
     assert row(output, "ms a step") == [*MODULES, "+ bucketing*"]
     durations = [utterance.duration for utterance in read_manifest(corpus)]
-    assert row(output, "padding") == [f"{1 - sum(durations) / (24 * max(durations)):.0%}"] * 5
+    assert row(output, "padding") == [f"{1 - sum(durations) / (24 * max(durations)):.0%}"] * 6
     phases = {phase: figures(output, phase)[0] for phase in TRAINING_PHASES}
     assert all(phases[phase] for phase in ("front end", "encoder", "decoder and joint", "loss", "optimizer"))
     assert sum(phases.values()) == pytest.approx(figures(output, "whole step")[0], abs=0.5)
     kept = list(map(mebibytes, row(output, "kept for backward")))
     assert kept[0] == kept[1] and 0 < kept[3] < 0.8 * kept[0]
-    assert 0 < float(re.search(r"without dither: (\S+) raw", output)[1]) <= 2e-3
+    assert "the difference is rounding" in output and "precision 32-true" in output
     assert "prefetch was not tried: with num_workers=0" in output and "joint was not tried" in output
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
@@ -95,6 +96,25 @@ def test_a_nemo_file_runs_without_the_noise_files_of_its_trainer(nemo_ext, corpu
     assert "augmentor.gain" not in output
     (override,) = shlex.split(output.partition("as overrides:")[2])
     assert "nemo.collections.ext.Accelerate" in override
+
+
+def test_a_published_model_is_taken_as_it_is_and_upsampled_audio_is_no_fault(nemo_ext, corpus, tmp_path):
+    blank = ("input_cfg", "manifest_filepath", "batch_duration", "bucket_duration_bins", "bucket_batch_size")
+    blank += ("num_buckets", "bucket_buffer_size", "shuffle_buffer_size", "max_tps", "augmentor")
+    train_ds = {"use_lhotse": True, "use_bucketing": True, "text_field": "answer", **dict.fromkeys(blank)}
+    model = small_model(fast=False)
+    model.cfg = OmegaConf.merge(OmegaConf.to_container(model.cfg), {"train_ds": train_ds})
+    model.save_to(tmp_path / "model.nemo")
+    entries = read_entries(corpus)
+    for index, entry in enumerate(entries):
+        telephone = scipy.signal.resample_poly(soundfile.read(entry["audio_filepath"])[0], 1, 2)
+        soundfile.write(path := tmp_path / f"{index}.wav", telephone, 8000)
+        entry["audio_filepath"] = str(path)
+    words = ["profile", tmp_path / "model.nemo", "--manifest", write_entries(tmp_path / "m.json", entries), *QUICK]
+    output = nemo_ext(*words, "model.train_ds.batch_size=3", "trainer.precision=bf16-mixed")
+    assert row(output, "ms a step") == MODULES and "precision bf16-mixed" in output
+    assert "the difference is rounding" in output
+    assert "batch_sise" in nemo_ext(*words, "model.train_ds.batch_sise=3", status=2)
 
 
 def test_a_fine_tuning_recipe_brings_its_model_and_reads_its_own_tar_files(nemo_ext, corpus, tmp_path):

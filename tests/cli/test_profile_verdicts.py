@@ -45,6 +45,11 @@ def test_a_slower_step_is_not_blamed_on_a_feature_whose_own_part_gained():
     assert "NEMO_EXT=1\n" in advice(profile, loads_its_model=False, recipe={"model": {}})
 
 
+def test_a_feature_that_helps_is_not_contradicted_by_a_noisy_whole():
+    profile = profile_of(stock=setup_of(1, 3), front_end=setup_of(1.5, 1.5), encoder=setup_of(1, 1))
+    assert summary.verdicts(profile)[1].startswith("encoder helps") and "no clear" not in summary.overall(profile)
+
+
 def test_bucketing_is_compared_for_as_much_audio_and_flagged():
     profile = profile_of(stock=setup_of(1, 1), bucketing=setup_of(1, 1, samples=200))
     assert re.search(r"whole step +\| 1000.0 +\| 500.0", table := summary.phase_table(profile))

@@ -8,7 +8,7 @@ from nemo_ext.formats.config_files import to_yaml
 from nemo_ext.formats.overrides import as_override
 from nemo_ext.replacements import BY_FEATURE, PREFIX
 from nemo_ext.tools.profile.results import BUCKETING, HELPS, IS_SLOWER, PREFETCH, Profile
-from nemo_ext.tools.profile.step_clock import TRAINING_PHASES
+from nemo_ext.tools.profile.step_clock import OPTIMIZER, TRAINING_PHASES
 
 _CALLBACKS = {PREFETCH: "Prefetch", BUCKETING: "LengthBucketing"}
 
@@ -38,8 +38,8 @@ def advice(profile: Profile, *, loads_its_model: bool, recipe: Any) -> str:
     callbacks: list[dict[str, Any]] = [
         {"_target_": PREFIX + kind} for name, kind in _CALLBACKS.items() if chosen.get(name)
     ]
-    if loads_its_model:
-        # Its modules come from a file, not from the recipe's sections.
+    if loads_its_model or chosen.get(OPTIMIZER):
+        # Modules that come from a file have no section in the recipe, and the fused update has no `_target_`.
         overrides = []
         callbacks = [{"_target_": PREFIX + "Accelerate", **{word[1:]: word[0] == "+" for word in words}}]
     else:

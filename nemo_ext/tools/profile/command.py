@@ -8,13 +8,16 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from nemo_ext.errors import InputError
+from nemo_ext.formats.archives import is_archive
 from nemo_ext.formats.datasets import speech_of
+from nemo_ext.formats.files import from_home
 from nemo_ext.formats.manifest import sample_of
 from nemo_ext.formats.recipes import load_recipe
 from nemo_ext.plumbing.progress import progress, say
 from nemo_ext.plumbing.quiet_nemo import explained, import_nemo_quietly
 from nemo_ext.tools.plots import check_picture_path
 from nemo_ext.tools.profile.emtts import is_emtts_recipe, profile_emtts
+from nemo_ext.tools.profile.published import adding_what_is_missing, with_the_manifests_text_field
 
 _MOST_UTTERANCES = 100_000
 
@@ -31,6 +34,8 @@ def profile_recipe(
 ) -> None:
     """`given` names the speech, in place of the recipe's."""
     inputs: list[Path] = []
+    is_saved = is_archive(from_home(config))
+    overrides = adding_what_is_missing(overrides) if is_saved else overrides
     recipe, config = load_recipe(config, overrides, files_read=inputs), inputs[0]
     if is_emtts_recipe(recipe):
         if given or inference:
@@ -40,6 +45,8 @@ def profile_recipe(
         profile_emtts(recipe, config, steps=steps, rounds=rounds, plot=plot)
         return
     speech = speech_of(recipe, config, given)
+    if is_saved and speech.manifests:
+        speech = with_the_manifests_text_field(speech)
     if plot:
         check_picture_path(plot, keeping=itertools.chain(inputs, speech.files()))
     lines = progress(speech.utterances(need_text=not inference), "Reading the manifest", unit=" lines")
@@ -63,7 +70,7 @@ def profile_recipe(
         job = prepare_job(recipe, config, speech, utterances, steps, Path(folder))
         say("Trying each set-up once; the first run also compiles kernels")
         profile = (profile_inference if inference else profile_training)(job, steps=steps, rounds=rounds)
-    model = f"{type(job.model).__name__}, {job.model.num_weights / 1e6:.1f} M weights"
+    model = f"{type(job.model).__name__}, {job.model.num_weights / 1e6:.1f} M weights, precision {profile.precision}"
     paragraphs = [
         f"{model}, {rounds} rounds of {profile.setups[STOCK].passes[0].steps} steps\n{hardware(profile.device)}",
         summary.phase_table(profile),

@@ -3,8 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
+from nemo.collections.common.data.lhotse.dataloader import LhotseDataLoadingConfig
 from nemo.core.classes import ModelPT
 from omegaconf import DictConfig
 
@@ -58,6 +59,8 @@ def prepare_job(
     if is_archive(origin):
         notes += _drop_absent_augmentation(train_ds)
     sample = _sample(train_ds, utterances, steps) if utterances else []
+    if train_ds.get("use_lhotse"):
+        _fill_in_blanks(train_ds, len(sample))
     if sample:
         if train_ds.get("channel_selector") is None and not train_ds.get("use_lhotse"):
             train_ds["channel_selector"] = "average"
@@ -76,6 +79,16 @@ def _sample(train_ds: dict[str, Any], utterances: list[Utterance], steps: int) -
     if not chosen:
         raise InputError("min_duration and max_duration of model.train_ds leave no utterance; widen them.")
     return list(with_readable_audio(chosen))
+
+
+def _fill_in_blanks(train_ds: dict[str, Any], utterances: int) -> None:
+    """Published models have `null` for numbers that NeMo's lhotse loader must have. They get its defaults."""
+    schema = get_type_hints(LhotseDataLoadingConfig)
+    if utterances and train_ds.get("num_buckets") is None:
+        batches = utterances // (train_ds.get("batch_size") or DEFAULT_BATCH_SIZE)
+        train_ds["num_buckets"] = min(LhotseDataLoadingConfig.num_buckets, max(batches, 2))
+    for key in [key for key, value in train_ds.items() if value is None and schema.get(key) in (int, float, bool, str)]:
+        del train_ds[key]
 
 
 def _drop_absent_augmentation(train_ds: dict[str, Any]) -> list[str]:

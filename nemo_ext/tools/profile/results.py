@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 from nemo_ext.replacements import BY_FEATURE
-from nemo_ext.tools.profile.step_clock import DECODER, LOSS, PHASE_OF, TimedSteps
+from nemo_ext.tools.profile.step_clock import DECODER, LOSS, OPTIMIZER, PHASE_OF, TimedSteps
 
 STOCK, PREFETCH, BUCKETING = "stock", "prefetch", "bucketing"
 HELPS, IS_SLOWER, UNCLEAR = "helps", "is slower", "makes no clear difference"
@@ -66,6 +66,7 @@ class Profile:
     not_tried: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     stock_loss_is_free: bool = False
+    precision: str = "32-true"
 
     def milliseconds(self, name: str, *phases: str) -> float:
         """Of the given phases, or of all."""
@@ -97,6 +98,8 @@ class Profile:
 
 def acts_on(feature: str) -> tuple[str, ...]:
     """The phases that a feature changes. With none, it is all of them."""
+    if feature == OPTIMIZER:
+        return (OPTIMIZER,)
     if feature not in BY_FEATURE:  # a background thread can slow any phase, and other batches change them all
         return ()
     phase = PHASE_OF.get(BY_FEATURE[feature].attribute)

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from nemo_ext.asr.featurizer import log_mel_options
 from nemo_ext.measuring.memory import peak_extra_bytes
-from nemo_ext.ops.normalize.options import ALL_FEATURES, PER_FEATURE, kind_of
+from nemo_ext.ops.log_mel import reference
 from nemo_ext.replacements import BY_FEATURE, Replacement
 from nemo_ext.switch.guard import Guard
 from nemo_ext.switch.swap import keep_stock, swap_module
 from nemo_ext.tools.profile.results import STOCK, Setup
 from nemo_ext.tools.profile.step_clock import PHASE_OF, TimedSteps
 
-_RAW_BOUND = 2e-3
+_ROUNDING_FACTOR = 10  # Both round, and the largest of a batch's errors varies.
 
 
 class Swaps:
@@ -45,25 +46,24 @@ class Swaps:
             yield
 
     def feature_difference(self, audio: dict[str, Tensor], device: torch.device) -> list[str]:
-        """A note on how far our front end is from stock's on the user's own audio. It spoils it for further use."""
+        """A note on how far our front end is from stock's on the user's own audio, beside stock's own error."""
         if "front_end" not in self.ours:
             return []
         stock = self.model.preprocessor.to(device, torch.float32).eval()
         ours = BY_FEATURE["front_end"].our_class().replacing(stock, {})
-        audio = audio | {"input_signal": audio["input_signal"].float()}
-        largest = {}
-        for name, setting in {"normalized": stock.featurizer.normalize, "raw": None}.items():
-            if name == "raw" or kind_of(setting) in (PER_FEATURE, ALL_FEATURES):
-                stock.featurizer.normalize = ours.featurizer.normalize = setting
-                expected = stock(**audio)[0]
-                largest[name] = float((ours(**audio)[0][..., : expected.shape[2]] - expected).abs().max())
-        figures = ", ".join(f"{difference:.1e} {name}" for name, difference in reversed(largest.items()))
-        note = f"Largest feature difference from stock, on one batch without dither: {figures}."
-        if largest.get("normalized", 0) > _RAW_BOUND >= largest["raw"]:
-            note += (
-                " Normalizing magnifies stock's rounding in bands that barely vary, as in upsampled telephone speech."
-            )
-        return [note]
+        signal, length, featurizer = audio["input_signal"].float(), audio["length"], ours.featurizer
+        options = log_mel_options(featurizer, featurizer.normalize_kind)
+        wide = signal.double(), length, featurizer.window.double(), featurizer.fb.double()
+        exact = reference.log_mel(*wide, None, None, options, torch.float64)[0]
+        expected, actual = (module(input_signal=signal, length=length)[0] for module in (stock, ours))
+        difference, rounding = (
+            float((each[..., : expected.shape[2]] - expected).abs().max()) for each in (actual, exact)
+        )
+        verdict = "rounding" if difference <= _ROUNDING_FACTOR * rounding else "more than rounding; please report it"
+        return [
+            f"On one batch without dither, our features are at most {difference:.1e} from stock's, and stock's are "
+            f"{rounding:.1e} from the same in float64. So the difference is {verdict}."
+        ]
 
 
 def run_rounds(

@@ -57,18 +57,18 @@ def verdicts(profile: Profile) -> list[str]:
 
 
 def overall(profile: Profile) -> str:
-    """On everything that `NEMO_EXT=1` turns on."""
+    """On everything that `NEMO_EXT=1` turns on. It gives no verdict, which could contradict the features'."""
     last = [name for name in profile.setups if name != BUCKETING][-1]
     if last == STOCK:
         return "Nothing that NEMO_EXT=1 turns on fits this job."
     gain = profile.gain(last, STOCK)
     device = "CPU" if profile.device.type == "cpu" else "GPU"
     baseline = "stock with its transducer loss free" if profile.stock_loss_is_free else "stock"
-    text = f"NEMO_EXT=1 {gain.verdict}: on this {device} it ran {gain} as fast as {baseline}"
+    text = f"On this {device}, NEMO_EXT=1 ran {gain} as fast as {baseline}"
     kept, stocks = (profile.setups[name].kept_bytes for name in (last, STOCK))
     text += f", keeping {kept / stocks:.0%} as much for backward." if kept and stocks else "."
     if len(profile.setups[STOCK].passes) == 1:
         text += " One round cannot tell a gain from noise; use --rounds 3."
     elif gain.verdict == UNCLEAR:
-        text += " More --rounds or --steps would tell more."
+        text += " More --rounds or --steps would narrow that."
     return text

@@ -7,6 +7,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from nemo.collections.asr.losses.rnnt import RNNTLoss
 from nemo.utils.trainer_utils import resolve_trainer_cfg
 from omegaconf import OmegaConf
@@ -15,9 +16,11 @@ from torch import Tensor
 from nemo_ext.callbacks.length_bucketing import LengthBucketing
 from nemo_ext.callbacks.prefetch import Prefetch
 from nemo_ext.errors import InputError
+from nemo_ext.plumbing.progress import progress
 from nemo_ext.plumbing.quiet_nemo import explained
 from nemo_ext.replacements import REPLACEMENTS
 from nemo_ext.switch.free_loss import free_loss
+from nemo_ext.switch.optimizer import fused_updates, why_not_fused
 from nemo_ext.tools.audio import load_audio, name_of, valid_features
 from nemo_ext.tools.profile.job import Job
 from nemo_ext.tools.profile.replay import Inspection, NotFiniteError, Replay
@@ -42,9 +45,11 @@ def profile_training(job: Job, *, steps: int, rounds: int) -> Profile:
         not_tried[BUCKETING] = "it serves plain manifest loaders; lhotse buckets by itself with use_bucketing=true"
     elif job.train_ds.get("use_semi_sorted_batching"):
         not_tried[BUCKETING] = "the recipe sorts its batches already"
-    features = [*runner.swaps.ours, *(each for each in (PREFETCH, BUCKETING) if each not in not_tried)]
 
     runner.run([], Inspection(), steps=1)  # a mistake in the recipe shows here, before any module of ours has run
+    if reason := why_not_fused(job.model.trainer.optimizers[0]):
+        not_tried[OPTIMIZER] = reason
+    features = [*runner.swaps.ours, *(each for each in (OPTIMIZER, PREFETCH, BUCKETING) if each not in not_tried)]
     runner.run(list(runner.swaps.ours), steps=1)  # compiles our kernels
     setups = run_rounds(features, rehearse=runner.rehearse, run=runner.run, rounds=rounds, device=runner.device)
 
@@ -52,7 +57,7 @@ def profile_training(job: Job, *, steps: int, rounds: int) -> Profile:
     if "joint" in setups:
         notes.append('The fused joint computes its loss itself, so that time is under "decoder and joint".')
     notes += runner.swaps.feature_difference(runner.first_audio, runner.device)
-    return Profile(setups, TRAINING_PHASES, runner.device, not_tried, notes, runner.frees_loss)
+    return Profile(setups, TRAINING_PHASES, runner.device, not_tried, notes, runner.frees_loss, runner.precision)
 
 
 class _Runner:
@@ -60,7 +65,7 @@ class _Runner:
         self._job, model = job, job.model
         with explained(f"Lightning cannot use the trainer section of {job.origin}", "correct it with an override"):
             trainer = self._trainer([], steps)
-        self.device = trainer.strategy.root_device
+        self.device, self.precision = trainer.strategy.root_device, str(trainer.precision)
         self.frees_loss = self.device.type == "cpu" and isinstance(getattr(model, "loss", None), RNNTLoss)
         self.first_audio: dict[str, Tensor] = {}
         model.set_trainer(trainer)
@@ -78,11 +83,18 @@ class _Runner:
         clock = StepClock(self.device)
         replay = Replay(clock, None if BUCKETING in features else self._batches)
         ours = [kind() for name, kind in ((PREFETCH, Prefetch), (BUCKETING, LengthBucketing)) if name in features]
-        trainer = self._trainer([replay, *others, *ours], steps or len(self._batches))
-        pl.seed_everything(0, verbose=False)
-        model.set_trainer(trainer)
+        steps, setup = steps or len(self._batches), f"with {features[-1]}" if features else "as stock"
         with ExitStack() as stack:
-            setup = f"with {features[-1]}" if features else "as stock"
+            bar = stack.enter_context(progress(None, f"Training {setup}", total=steps, unit="step", leave=False))
+
+            def fuse(trainer: pl.Trainer, _: Any) -> None:
+                if OPTIMIZER in features:
+                    stack.enter_context(fused_updates(trainer.optimizers[0]))
+
+            hooks = LambdaCallback(on_fit_start=fuse, on_train_batch_end=lambda *_: bar.update())
+            trainer = self._trainer([replay, *others, *ours, hooks], steps)
+            pl.seed_everything(0, verbose=False)
+            model.set_trainer(trainer)
             stack.enter_context(explained(f"cannot train {job.origin} {setup}", "check the recipe and its batch size"))
             stack.enter_context(self.swaps.using(features))
             if self.frees_loss and "joint" not in features:
