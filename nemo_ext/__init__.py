@@ -1,10 +1,12 @@
 """Faster, lighter NeMo speech training. Names load on first use: importing this loads neither torch nor NeMo."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 import _nemo_ext_finder
 from nemo_ext.collection import CLASSES
+from nemo_ext.moved import MovedModuleFinder
 
 if TYPE_CHECKING:
     from nemo_ext.asr.encoder import PackedConformerEncoder as PackedConformerEncoder
@@ -12,24 +14,25 @@ if TYPE_CHECKING:
     from nemo_ext.asr.preprocessor import FusedMelPreprocessor as FusedMelPreprocessor
     from nemo_ext.asr.spec_augment import FastSpecAugment as FastSpecAugment
     from nemo_ext.asr.transducer_joint import FusedTransducerJoint as FusedTransducerJoint
-    from nemo_ext.callbacks.exact_evaluation import ExactEvaluation as ExactEvaluation
-    from nemo_ext.callbacks.length_bucketing import LengthBucketing as LengthBucketing
-    from nemo_ext.callbacks.offload_auxiliary_models import OffloadAuxiliaryModels as OffloadAuxiliaryModels
-    from nemo_ext.callbacks.prefetch import Prefetch as Prefetch
-    from nemo_ext.callbacks.spec_augment_schedule import SpecAugmentSchedule as SpecAugmentSchedule
-    from nemo_ext.data.prefetcher import Prefetcher as Prefetcher
     from nemo_ext.ops.normalize import normalize_batch as normalize_batch
     from nemo_ext.switch.accelerate import accelerate as accelerate
     from nemo_ext.switch.callbacks import Accelerate as Accelerate
     from nemo_ext.switch.callbacks import FastFrontEnd as FastFrontEnd
+    from nemo_ext.training.bucketing.callback import LengthBucketing as LengthBucketing
+    from nemo_ext.training.evaluation.callback import ExactEvaluation as ExactEvaluation
+    from nemo_ext.training.prefetch.callback import Prefetch as Prefetch
+    from nemo_ext.training.prefetch.prefetcher import Prefetcher as Prefetcher
+    from nemo_ext.training.spec_augment_schedule import SpecAugmentSchedule as SpecAugmentSchedule
     from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel as OffloadedEasyMagpieTTSModel
+    from nemo_ext.tts.offload.callback import OffloadAuxiliaryModels as OffloadAuxiliaryModels
 
 # `pip install --target` leaves the .pth file unread.
 _nemo_ext_finder.install()
+sys.meta_path.append(MovedModuleFinder)
 
 _HOMES = {
     **CLASSES,
-    "Prefetcher": "nemo_ext.data.prefetcher",
+    "Prefetcher": "nemo_ext.training.prefetch.prefetcher",
     "accelerate": "nemo_ext.switch.accelerate",
     "normalize_batch": "nemo_ext.ops.normalize",
 }

@@ -12,14 +12,14 @@ from nemo_ext.replacements import REPLACEMENTS
 CLASSES = {
     **{replacement.name: replacement.home for replacement in REPLACEMENTS},
     "Accelerate": "nemo_ext.switch.callbacks",
-    "ExactEvaluation": "nemo_ext.callbacks.exact_evaluation",
+    "ExactEvaluation": "nemo_ext.training.evaluation.callback",
     "FastFrontEnd": "nemo_ext.switch.callbacks",
     "FusedNormalizer": "nemo_ext.asr.normalizer",
-    "LengthBucketing": "nemo_ext.callbacks.length_bucketing",
-    "OffloadAuxiliaryModels": "nemo_ext.callbacks.offload_auxiliary_models",
+    "LengthBucketing": "nemo_ext.training.bucketing.callback",
+    "OffloadAuxiliaryModels": "nemo_ext.tts.offload.callback",
     "OffloadedEasyMagpieTTSModel": "nemo_ext.tts.model",
-    "Prefetch": "nemo_ext.callbacks.prefetch",
-    "SpecAugmentSchedule": "nemo_ext.callbacks.spec_augment_schedule",
+    "Prefetch": "nemo_ext.training.prefetch.callback",
+    "SpecAugmentSchedule": "nemo_ext.training.spec_augment_schedule",
 }
 
 

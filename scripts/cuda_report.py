@@ -27,7 +27,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from nemo_ext.errors import InputError  # noqa: E402
-from nemo_ext.formats.files import atomic_output, check_output  # noqa: E402
+from nemo_ext.files import atomic_output, check_output  # noqa: E402
 
 BUDGET_SECONDS = 540
 PYTEST = ["pytest", "-v", "--tb=short", "--disable-warnings", "--continue-on-collection-errors"]
@@ -56,7 +56,7 @@ def steps(has_nemo: bool) -> list[Step]:
 
     encoder = "encoder --device cuda --rounds 7 --only training"
     tiny_job = "--device cpu --jobs ctc --layers 1 --width 16 --batch-size 2 --rounds 1"
-    everything = ["tests"] if has_nemo else ["tests/ops", "tests/offload", "tests/data/test_prefetcher.py"]
+    everything = ["tests"] if has_nemo else ["tests/ops", "tests/offload", "tests/training/test_prefetcher.py"]
     kernel_tests = [f"tests/ops/test_{op}.py" for op in ("packed", "transducer", "log_mel", "normalize", "masks")]
     sanitizer = ("compute-sanitizer", "--error-exitcode", "1", sys.executable, "-m")
     parity = "triton-cuda and (FastConformer or half_precision or our_masks)"
@@ -219,7 +219,7 @@ def main() -> int:
 
     import torch
 
-    from nemo_ext.measuring.report import hardware
+    from nemo_ext.cli.measuring.report import hardware
 
     if not args.rehearse and not torch.cuda.is_available():
         raise InputError("torch sees no CUDA device; run this on a GPU machine, or pass --rehearse.")

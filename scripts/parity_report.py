@@ -19,9 +19,9 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import check_output
-from nemo_ext.formats.manifest import read_manifest
-from nemo_ext.plumbing.quiet_nemo import import_nemo_quietly
+from nemo_ext.files import check_output
+from nemo_ext.quiet_nemo import import_nemo_quietly
+from nemo_ext.training.manifests.manifest import read_manifest
 
 RMS_MARGIN = 1.1
 
@@ -85,7 +85,7 @@ def agreement(
 
 
 def agreement_table(agreements: list[Agreement]) -> str:
-    from nemo_ext.measuring.report import table
+    from nemo_ext.cli.measuring.report import table
 
     header = ("Preprocessor", "Audio", "Cells over the bound", "Worst, in bounds", "p99.9", "RMS error, of stock's")
     rows = [
@@ -123,8 +123,8 @@ def compare(args: argparse.Namespace, folder: str) -> bool:
     import_nemo_quietly()
     import librosa
 
-    from nemo_ext.measuring.report import hardware, write_json
-    from nemo_ext.tools.audio import load_audio
+    from nemo_ext.cli.audio import load_audio
+    from nemo_ext.cli.measuring.report import hardware, write_json
     from tests.support.recipes import PREPROCESSORS
     from tests.support.signals import padded
 

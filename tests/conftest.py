@@ -39,7 +39,7 @@ def _untimed():
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """The manifest of 24 strings of spoken digits at 16 kHz."""
-    from nemo_ext.testing.synthetic_speech import write_corpus
+    from nemo_ext.cli.toys.synthetic_speech import write_corpus
 
     return write_corpus(tmp_path_factory.mktemp("corpus") / "digits.json", 24)
 

@@ -14,9 +14,9 @@ from nemo.collections.asr.models import ASRModel
 from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor, SpectrogramAugmentation
 
 from nemo_ext import FastSpecAugment, FusedMelPreprocessor
+from nemo_ext.cli.convert.checkpoints import convert
+from nemo_ext.cli.formats.archives import read_config
 from nemo_ext.cli.main import main
-from nemo_ext.conversion.checkpoints import convert
-from nemo_ext.formats.archives import read_config
 from tests.support.small_model import small_model
 
 FAST = {
@@ -153,7 +153,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_or_foreign_file_is_named_and_the_old_output_kept(tmp_path, capsys, monkeypatch, damage):
     if damage == "a vast index":
-        monkeypatch.setattr("nemo_ext.formats.budget._SECONDS", 0.5)  # it would use up any budget
+        monkeypatch.setattr("nemo_ext.cli.formats.budget._SECONDS", 0.5)  # it would use up any budget
     source, output = archive(tmp_path / "in.nemo", {"a": 1}), tmp_path / "out.nemo"
     source.write_bytes(DAMAGE[damage](source))
     output.write_text("precious")

@@ -4,7 +4,7 @@ from nemo.collections.asr.models import EncDecCTCModel
 from nemo.utils.trainer_utils import resolve_trainer_cfg
 
 from nemo_ext import FusedMelPreprocessor
-from nemo_ext.formats.recipes import load_recipe
+from nemo_ext.cli.formats.recipes import load_recipe
 from tests.support.processes import ROOT
 
 CONF = ROOT / "conf"

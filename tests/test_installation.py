@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_ext.conversion.checkpoints import convert
+from nemo_ext.cli.convert.checkpoints import convert
 from tests.support.processes import ROOT, python
 from tests.support.small_model import small_model
 
@@ -29,9 +29,9 @@ model.transcribe([torch.randn(8000)], verbose=False)
 print(type(model.encoder).__name__, "Accelerate" in [type(each).__name__ for each in pl.Trainer().callbacks])
 """
 RESOLVE = """
-import nemo.collections.ext, nemo_ext.formats.files
+import nemo.collections.ext, nemo_ext.files
 print(nemo_ext.__file__, "FusedMelPreprocessor" in dir(nemo.collections.ext))
-print(nemo_ext.formats.files.recipe_path("asr/conformer_ctc_small.yaml").is_file())
+print(nemo_ext.files.recipe_path("asr/conformer_ctc_small.yaml").is_file())
 """
 
 
@@ -105,6 +105,6 @@ def test_a_model_converted_to_stock_opens_without_this_package(environment, tmp_
 def test_without_the_startup_file_doctor_gives_the_fix_and_importing_the_package_is_one(source, environment):
     elsewhere = {"PYTHONPATH": source}
     assert environment("-c", "import nemo_ext, nemo.collections.ext", env=elsewhere).returncode == 0
-    script = "from nemo_ext.tools import doctor; print(*doctor._entry_point(), *doctor._collection())"
+    script = "from nemo_ext.cli.doctor import command as doctor; print(*doctor._entry_point(), *doctor._collection())"
     findings = environment("-c", script, env=elsewhere).stdout
     assert "does not resolve in a fresh process" in findings and "import nemo_ext" in findings

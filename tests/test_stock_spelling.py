@@ -10,8 +10,8 @@ from nemo.collections.asr.models import ASRModel
 from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor, SpectrogramAugmentation
 
 from nemo_ext import FastSpecAugment, FusedMelPreprocessor
-from nemo_ext.conversion.checkpoints import convert
-from nemo_ext.conversion.config import to_stock
+from nemo_ext.cli.convert.checkpoints import convert
+from nemo_ext.cli.convert.config import to_stock
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import BY_FEATURE, EMTTS_TARGET, STOCK_EMTTS_TARGETS
 from tests.support.signals import noise

@@ -4,7 +4,6 @@ import argparse
 import importlib
 import io
 import os
-import pkgutil
 import signal
 import sys
 import warnings
@@ -13,21 +12,15 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from nemo_ext import cli
-from nemo_ext.callbacks import from_environment
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import NO_ROOM
-from nemo_ext.plumbing.quiet_nemo import show_only_our_warnings
-from nemo_ext.switch import choices
+from nemo_ext.files import NO_ROOM
+from nemo_ext.quiet_nemo import show_only_our_warnings
+from nemo_ext.switch import choices, from_environment
 
 
 def commands(package: ModuleType) -> dict[str, ModuleType]:
-    """A command is a public module with `add_arguments` and `run`; a package with a `DEFAULT` is a group of them."""
-    names = [found.name for found in pkgutil.iter_modules(package.__path__)]
-    return {
-        name.replace("_", "-"): importlib.import_module(f"{package.__name__}.{name}")
-        for name in names
-        if name != "main" and not name.startswith("_")
-    }
+    """A command has `add_arguments` and `run`. A group of them has `COMMANDS` of its own, and a `DEFAULT`."""
+    return {name.replace("_", "-"): importlib.import_module(f"{package.__name__}.{name}") for name in package.COMMANDS}
 
 
 def add_commands(parser: argparse.ArgumentParser, package: ModuleType) -> None:

@@ -100,6 +100,10 @@ def parse_bytes(name: str, value: object) -> int:
     return size
 
 
+def format_bytes(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"
+
+
 def free_bytes(device: torch.device) -> float:
     """What this process could still allocate on `device`, without waiting for it. Infinite where we cannot tell."""
     if device.type == "cuda":

@@ -12,8 +12,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from nemo.core.classes.common import Serialization
 
 from nemo_ext.ops.backend import check_backend
-from nemo_ext.plumbing import idle
 from nemo_ext.replacements import REPLACEMENTS
+from nemo_ext.switch import idle
 from nemo_ext.switch.accelerate import accelerate
 from nemo_ext.switch.choices import CALLBACKS, FEATURES, VARIABLE, Choices, callback_class
 from nemo_ext.switch.first_call import TTS_STEPS, running

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from nemo_ext.plumbing import idle
-from nemo_ext.plumbing.callers import caller_of, stack
 from nemo_ext.replacements import REPLACEMENTS, Replacement
+from nemo_ext.switch import idle
+from nemo_ext.switch.callers import caller_of, stack
 from nemo_ext.switch.choices import VARIABLE, choices_from_environment
 
 TTS_STEPS = "nemo_ext.tts.lean.steps"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.attributes import overridden
 
 
 def free_loss(model: Any) -> AbstractContextManager[None]:

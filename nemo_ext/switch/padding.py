@@ -7,7 +7,7 @@ from nemo.collections.asr.models import EncDecCTCModel, EncDecMultiTaskModel, En
 from torch import nn
 from torchmetrics import Metric
 
-from nemo_ext.plumbing.callers import caller_of, stack
+from nemo_ext.switch.callers import caller_of, stack
 from nemo_ext.switch.watch import HOOKS, PEFT_STATE, Watch, has_hooks, is_foreign
 
 _MASKING_MODELS = (EncDecCTCModel, EncDecRNNTModel, EncDecMultiTaskModel, SortformerEncLabelModel)

@@ -8,8 +8,8 @@ from nemo.utils import logging
 from torch.nn import Module
 
 from nemo_ext.errors import InputError
-from nemo_ext.plumbing import idle
 from nemo_ext.replacements import EMTTS_TARGET, PREFIX, Replacement
+from nemo_ext.switch import idle
 from nemo_ext.switch.choices import VARIABLE
 from nemo_ext.switch.guard import StandsIn
 

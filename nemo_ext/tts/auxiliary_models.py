@@ -11,8 +11,8 @@ from nemo.collections.common.parts.optional_cuda_graphs import WithOptionalCudaG
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from nemo_ext.offload import OffloadedModule
-from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.attributes import overridden
+from nemo_ext.tts.offload import OffloadedModule
 
 CODEC = "the codec"
 _VALIDATION_MODELS = {

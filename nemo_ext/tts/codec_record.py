@@ -13,7 +13,7 @@ from lhotse.shar.readers import TarIterator
 from omegaconf import OmegaConf
 
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import expand_paths, open_binary
+from nemo_ext.files import expand_paths, open_binary
 
 CODEC_FIELD = "nemo_ext_codec"
 _SHARDS_CHECKED = 16  # Of each Shar. Every rank opens them, and a set may have a hundred thousand.

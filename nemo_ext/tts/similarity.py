@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from nemo_ext.formats.files import atomic_output
+from nemo_ext.files import atomic_output
 
 SCORE, SCORED_ROWS = "val_ssim", "val_ssim_rows"
 

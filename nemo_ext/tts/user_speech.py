@@ -25,8 +25,8 @@ from nemo.collections.common.data.lhotse import get_lhotse_dataloader_from_confi
 from omegaconf import DictConfig, open_dict
 from torch import Tensor
 
+from nemo_ext.attributes import overridden
 from nemo_ext.errors import InputError
-from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.tts import contexts, options, replies, similarity
 from nemo_ext.tts.batches import CROPPED_TURNS, UNCACHED_CONTEXT, Batch
 from nemo_ext.tts.conversation_dataset import ConversationDataset

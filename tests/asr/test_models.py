@@ -8,7 +8,7 @@ from nemo.collections.asr.modules import SpectrogramAugmentation
 from nemo.collections.asr.parts.utils.streaming_utils import CacheAwareStreamingAudioBuffer
 
 from nemo_ext import FastFrontEnd, FastSpecAugment, FusedMelPreprocessor, SpecAugmentSchedule, accelerate
-from nemo_ext.formats.manifest import read_manifest
+from nemo_ext.training.manifests.manifest import read_manifest
 from tests.support.signals import speech
 from tests.support.small_model import Losses, quiet_trainer, small_model
 

@@ -8,9 +8,9 @@ from nemo.collections.asr.modules import RNNTJoint
 from omegaconf import OmegaConf
 
 from nemo_ext import ExactEvaluation, FusedTransducerJoint, LengthBucketing
-from nemo_ext.conversion.config import to_stock
+from nemo_ext.cli.convert.config import to_stock
+from nemo_ext.cli.toys.synthetic_speech import write_corpus
 from nemo_ext.switch.free_loss import free_loss
-from nemo_ext.testing.synthetic_speech import write_corpus
 from tests.support.tiny_asr import build_model, data, make_trainer
 
 OURS = {"_target_": "nemo.collections.ext.FusedTransducerJoint"}

@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from nemo_ext.bench import transducer
-from nemo_ext.bench.transducer_work import Shape, Work
+from nemo_ext.cli.bench.transducer import measure as transducer
+from nemo_ext.cli.bench.transducer.work import Shape, Work
 
 CPU = torch.device("cpu")
 

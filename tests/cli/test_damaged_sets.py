@@ -10,12 +10,12 @@ from lhotse import CutSet
 from nemo.collections.common.data.lhotse.nemo_adapters import LazyNeMoIterator
 
 from nemo_ext import ExactEvaluation
+from nemo_ext.cli.clips import check_whole
+from nemo_ext.cli.formats.datasets import speech_of
+from nemo_ext.cli.formats.recipes import load_recipe
 from nemo_ext.errors import InputError
-from nemo_ext.formats import shards
-from nemo_ext.formats.datasets import speech_of
-from nemo_ext.formats.manifest import read_manifest
-from nemo_ext.formats.recipes import load_recipe
-from nemo_ext.tools.clips import check_whole
+from nemo_ext.training.manifests import shards
+from nemo_ext.training.manifests.manifest import read_manifest
 from tests.support.damaged_sets import KINDS, damaged
 from tests.support.evaluation_sets import SHARDS, read_entries, write_entries, write_tarred
 from tests.support.parity import ASR

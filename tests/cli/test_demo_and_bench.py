@@ -6,10 +6,10 @@ import pytest
 import torch
 from nemo.collections.asr.models import ASRModel
 
-from nemo_ext.bench.contenders import ASR_RECIPE, AgainstReference, noise_batch, tts_recipe
-from nemo_ext.bench.launch_counts import count_steps
-from nemo_ext.formats.manifest import read_manifest, write_manifest
-from nemo_ext.measuring.counts import Counts, count
+from nemo_ext.cli.bench.kernels.contenders import ASR_RECIPE, AgainstReference, noise_batch, tts_recipe
+from nemo_ext.cli.bench.kernels.launch_counts import count_steps
+from nemo_ext.cli.measuring.counts import Counts, count
+from nemo_ext.training.manifests.manifest import read_manifest, write_manifest
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@ import shutil
 import matplotlib.image
 import pytest
 
-from nemo_ext.formats.manifest import read_manifest
+from nemo_ext.training.manifests.manifest import read_manifest
 from tests.support.small_model import RECIPE
 
 

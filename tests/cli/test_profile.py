@@ -12,9 +12,9 @@ import yaml
 from nemo.collections.asr.models import EncDecCTCModel
 from omegaconf import OmegaConf
 
-from nemo_ext.formats.files import recipe_path
-from nemo_ext.formats.manifest import Utterance, read_manifest, write_manifest
-from nemo_ext.tools.profile.step_clock import INFERENCE_PHASES, TRAINING_PHASES
+from nemo_ext.cli.profile.step_clock import INFERENCE_PHASES, TRAINING_PHASES
+from nemo_ext.files import recipe_path
+from nemo_ext.training.manifests.manifest import Utterance, read_manifest, write_manifest
 from tests.support import tiny_asr
 from tests.support.evaluation_sets import read_entries, write_entries
 from tests.support.small_model import RECIPE, TINY, small_model

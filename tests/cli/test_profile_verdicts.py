@@ -7,11 +7,11 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from nemo_ext.formats.recipes import load_recipe
-from nemo_ext.tools.profile import step_clock, summary
-from nemo_ext.tools.profile.advice import advice
-from nemo_ext.tools.profile.results import Gain, Profile, Setup
-from nemo_ext.tools.profile.step_clock import OTHER, TRAINING_PHASES, StepClock, TimedSteps
+from nemo_ext.cli.formats.recipes import load_recipe
+from nemo_ext.cli.profile import step_clock, summary
+from nemo_ext.cli.profile.advice import advice
+from nemo_ext.cli.profile.results import Gain, Profile, Setup
+from nemo_ext.cli.profile.step_clock import OTHER, TRAINING_PHASES, StepClock, TimedSteps
 from tests.support.small_model import RECIPE
 
 

@@ -15,7 +15,7 @@ from nemo.collections.asr.data.audio_to_text import AudioToCharDataset
 from nemo.collections.asr.models import ASRModel
 from nemo.collections.common.data.lhotse.nemo_adapters import LazyNeMoIterator
 
-from nemo_ext.formats.manifest import Utterance, read_manifest, write_manifest
+from nemo_ext.training.manifests.manifest import Utterance, read_manifest, write_manifest
 from tests.support.parity import ASR, featurize, stock
 from tests.support.processes import python
 from tests.support.signals import padded, speech

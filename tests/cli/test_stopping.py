@@ -6,8 +6,9 @@ import tarfile
 
 import pytest
 
-from nemo_ext.formats import files, recipes
-from nemo_ext.formats.manifest import read_manifest, write_manifest
+from nemo_ext import files
+from nemo_ext.cli.formats import recipes
+from nemo_ext.training.manifests.manifest import read_manifest, write_manifest
 from tests.support.processes import ROOT
 from tests.support.small_model import RECIPE, TINY
 from tests.support.stopping import SIGNALS, disk_full_at, run_with_forks, signal_at

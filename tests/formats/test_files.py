@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import atomic_output, check_output
+from nemo_ext.files import atomic_output, check_output
 from tests.support.processes import python
 
 
@@ -64,7 +64,7 @@ def test_a_second_hard_link_keeps_the_old_content(old):
 
 
 def test_the_next_run_removes_the_draft_of_a_killed_one_and_nothing_else(old):
-    killed = "import os, sys; from nemo_ext.formats.files import *\nwith atomic_output(sys.argv[1]): os._exit(0)"
+    killed = "import os, sys; from nemo_ext.files import *\nwith atomic_output(sys.argv[1]): os._exit(0)"
     python("-c", killed, old)
     assert len(list(old.parent.iterdir())) == 3
     (users := old.with_name(".partial-1234abcd")).touch()

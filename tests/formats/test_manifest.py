@@ -10,11 +10,11 @@ from nemo.collections.asr.parts.preprocessing.segment import AudioSegment
 from nemo.collections.common.data.lhotse.nemo_adapters import LazyNeMoIterator
 from nemo.collections.common.parts.preprocessing.manifest import item_iter
 
+from nemo_ext.cli.audio import load_audio
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import expand_paths
-from nemo_ext.formats.json_lines import MAX_ENTRY_CHARACTERS
-from nemo_ext.formats.manifest import Utterance, read_manifest, sample_of, write_manifest
-from nemo_ext.tools.audio import load_audio
+from nemo_ext.files import expand_paths
+from nemo_ext.training.manifests.json_lines import MAX_ENTRY_CHARACTERS
+from nemo_ext.training.manifests.manifest import Utterance, read_manifest, sample_of, write_manifest
 from tests.support.processes import python
 
 ROWS = [
@@ -74,9 +74,8 @@ def test_every_form_reads_as_the_clean_file_does(folder, form):
 
 def test_any_script_reads_and_writes_under_an_ascii_locale(folder):
     read(folder, lines())
-    script = (
-        "import sys; from nemo_ext.formats.manifest import *; write_manifest(sys.argv[2], read_manifest(sys.argv[1]))"
-    )
+    script = "import sys; from nemo_ext.training.manifests.manifest import *\n"
+    script += "write_manifest(sys.argv[2], read_manifest(sys.argv[1]))"
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     python("-c", script, folder / "m.json", folder / "copy.json", env=locale)
     assert list(read_manifest(folder / "copy.json")) == expected(folder)

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from nemo.utils.model_utils import maybe_update_config_version
 from omegaconf import OmegaConf
 
+from nemo_ext.cli.formats.budget import within_budget
+from nemo_ext.cli.formats.overrides import as_override
+from nemo_ext.cli.formats.recipes import load_recipe, section
+from nemo_ext.config_files import count_values, parse_yaml, to_yaml
 from nemo_ext.errors import InputError
-from nemo_ext.formats.budget import within_budget
-from nemo_ext.formats.config_files import count_values, parse_yaml, to_yaml
-from nemo_ext.formats.files import recipe_path
-from nemo_ext.formats.overrides import as_override
-from nemo_ext.formats.recipes import load_recipe, section
+from nemo_ext.files import recipe_path
 
 SEEDED = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 TEXT = st.text("ab1e.\\'\" \t\n,:=[]{}#~ж😀\x85\u2028", max_size=6) | st.sampled_from(
@@ -111,7 +111,7 @@ def test_an_endless_or_damaged_config_is_refused_with_its_cause(tmp_path, monkey
         (tmp_path / f"double{n}.yaml").write_text(f"defaults: [double{n + 1}@a, double{n + 1}@b]" if n < 19 else "a: 1")
     content, cause = ENDLESS[kind]
     if "without end" in cause:
-        monkeypatch.setattr("nemo_ext.formats.budget._SECONDS", 0.5)  # each would use up any budget
+        monkeypatch.setattr("nemo_ext.cli.formats.budget._SECONDS", 0.5)  # each would use up any budget
     with pytest.raises(InputError, match=cause):
         model_of(tmp_path, content)
 
@@ -139,7 +139,7 @@ BULK = {"flat": list(range(5000)), "nested": [[0] * 70] * 70, "keys": dict.fromk
 def test_a_runaway_is_refused_before_a_large_recipe_is_built(tmp_path, monkeypatch, bulk, runaway, defaults):
     built, create = [], OmegaConf.create
     monkeypatch.setattr(OmegaConf, "create", lambda *a, **k: built.append(count_values(list(a))) or create(*a, **k))
-    monkeypatch.setattr("nemo_ext.formats.budget._SECONDS", 0.5)
+    monkeypatch.setattr("nemo_ext.cli.formats.budget._SECONDS", 0.5)
     texts = nested(lambda n: f"${{a{n}}}" * 9, "a0: x\n")
     (tmp_path / "base.yaml").write_text(texts)
     (tmp_path / "large.yaml").write_text(f"labels: {BULK['flat']}")

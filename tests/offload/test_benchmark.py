@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from nemo_ext.bench import offload
+from nemo_ext.cli.bench.offload import measure as offload
 from tests.support.simulated_device_or_cuda import on_second_device
 
 MIB = 2**20

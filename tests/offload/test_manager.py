@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from nemo_ext.offload import OffloadedModule
+from nemo_ext.tts.offload import OffloadedModule
 from tests.support.simulated_device_or_cuda import live_bytes, on_second_device, room_for
 
 MIB = 2**20

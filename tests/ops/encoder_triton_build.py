@@ -13,7 +13,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
-from nemo_ext.measuring.report import table
+from nemo_ext.cli.measuring.report import table
 from nemo_ext.ops.packed.cuda import TritonKernels, attention
 from nemo_ext.ops.packed.operands import Precision
 from nemo_ext.ops.packed.probe import Variant, run_every_kernel

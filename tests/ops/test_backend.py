@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nemo_ext import normalize_batch
-from nemo_ext.bench.contenders import triangular_filters
+from nemo_ext.cli.bench.kernels.contenders import triangular_filters
 from nemo_ext.ops import backend, op
 from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.log_mel.options import LogMelOptions

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from nemo_ext import normalize_batch
-from nemo_ext.bench.contenders import triangular_filters
-from nemo_ext.measuring.memory import peak_extra_bytes
+from nemo_ext.cli.bench.kernels.contenders import triangular_filters
+from nemo_ext.cli.measuring.memory import peak_extra_bytes
 from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.log_mel.options import LogMelOptions
 from nemo_ext.ops.masks import apply_masks
@@ -113,7 +113,8 @@ def test_kernels_compile_for_avx2_where_no_cache_can_be_written(tmp_path):
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         environment |= {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     script = (
-        "import nemo_ext; from nemo_ext.tools.doctor import _backends; from nemo_ext.ops.cpu_tools.simd import LANES;"
+        "import nemo_ext; from nemo_ext.cli.doctor.command import _backends;"
+        "from nemo_ext.ops.cpu_tools.simd import LANES;"
         "print(nemo_ext.__file__, LANES, next(_backends()).status)"
     )
     assert python("-c", script, cwd=tmp_path, env=environment).stdout.split() == [

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nemo_ext.bench.contenders import ASR_RECIPE, AgainstReference, noise_batch
+from nemo_ext.cli.bench.kernels.contenders import ASR_RECIPE, AgainstReference, noise_batch
 
 pytestmark = pytest.mark.cuda
 

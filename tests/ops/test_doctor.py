@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from nemo_ext.cli.doctor import command as doctor
 from nemo_ext.ops import op
 from nemo_ext.ops.masks import OP as MASKS
 from nemo_ext.ops.normalize import OP as NORMALIZE
-from nemo_ext.tools import doctor
 
 
 def test_a_wrong_kernel_is_named_alone_and_numba_is_not_blamed(monkeypatch):

@@ -78,7 +78,7 @@ def test_warp_and_mean_match_float64_and_never_read_the_padding(target, dtype):
 @pytest.mark.parametrize("mode", [{}, {"legacy_mode": True}, BALANCED], ids=["default", "legacy", "balanced"])
 def test_no_mode_takes_more_than_ten_launches(monkeypatch, mode):
     pytest.importorskip("triton")
-    from nemo_ext.measuring.counts import count
+    from nemo_ext.cli.measuring.counts import count
 
     features = torch.empty(4, 80, 1600, dtype=torch.bfloat16, device="meta")
     lengths = torch.empty(4, dtype=torch.int64, device="meta")

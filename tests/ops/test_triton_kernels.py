@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_ext.bench.contenders import triangular_filters
+from nemo_ext.cli.bench.kernels.contenders import triangular_filters
 from nemo_ext.ops.log_mel.options import LogMelOptions
 from nemo_ext.ops.masks.boxes import Masks
 from nemo_ext.ops.normalize.options import ALL_FEATURES

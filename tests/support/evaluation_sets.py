@@ -8,7 +8,7 @@ import torch
 from lhotse import CutSet
 from nemo.collections.common.data.lhotse.nemo_adapters import LazyNeMoIterator
 
-from nemo_ext.testing.synthetic_speech import write_corpus
+from nemo_ext.cli.toys.synthetic_speech import write_corpus
 from tests.support.tiny_asr import build_model, data, make_trainer, write_canary_tokenizers
 
 UTTERANCES = 17

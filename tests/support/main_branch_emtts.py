@@ -13,7 +13,7 @@ from nemo.collections.tts import models
 from nemo.utils.model_utils import import_class_by_path
 
 import nemo_ext.tts
-from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.attributes import overridden
 from tests.support.tiny_emtts import Stock
 
 

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 def _spoken(text, sample_rate):
     import numpy as np
 
-    from nemo_ext.testing.synthetic_speech import speak
+    from nemo_ext.cli.toys.synthetic_speech import speak
 
     return torch.from_numpy(speak(text, np.random.default_rng(len(text)), sample_rate))
 

@@ -5,8 +5,8 @@ import torch
 from nemo.collections.asr.models import EncDecCTCModel
 from omegaconf import OmegaConf
 
-from nemo_ext.formats.files import recipe_path
-from nemo_ext.formats.recipes import load_recipe
+from nemo_ext.cli.formats.recipes import load_recipe
+from nemo_ext.files import recipe_path
 
 RECIPE = recipe_path("asr/conformer_ctc_small.yaml")
 TINY = ["model.encoder.n_layers=1", "model.encoder.d_model=32", "model.encoder.subsampling_conv_channels=8"]

@@ -7,9 +7,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from nemo_ext import Accelerate, PackedConformerEncoder
 from nemo_ext.asr.encoder.packed_pass import encode
 from nemo_ext.asr.encoder.stock_dropouts import drawing_as_stock
+from nemo_ext.cli.profile.replay import Inspection
 from nemo_ext.ops import activation_budget
 from nemo_ext.ops.stock_draws import skip
-from nemo_ext.tools.profile.replay import Inspection
 from tests.asr.encoder.pairs import features_for, stock_encoder, with_linear_adapters
 from tests.switch.jobs import fit, model_of, our_modules
 

@@ -1,9 +1,9 @@
 import pytest
 
 from nemo_ext import Accelerate
-from nemo_ext.callbacks.from_environment import callbacks_from_environment
 from nemo_ext.errors import InputError
 from nemo_ext.switch.choices import choices_from_environment
+from nemo_ext.switch.from_environment import callbacks_from_environment
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ from nemo.collections.asr.models import ASRModel
 from omegaconf import OmegaConf
 
 from nemo_ext import accelerate
+from nemo_ext.cli.convert.config import to_fast, to_stock
 from nemo_ext.cli.main import main
-from nemo_ext.conversion.config import to_fast, to_stock
 from nemo_ext.errors import InputError
-from nemo_ext.formats.manifest import read_manifest
 from nemo_ext.replacements import BY_FEATURE
+from nemo_ext.training.manifests.manifest import read_manifest
 from tests.support.tiny_asr import build_model
 from tests.switch.jobs import MASKS, our_modules
 

@@ -9,8 +9,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from nemo.collections.common.callbacks import EMA
 
 from nemo_ext import Accelerate
+from nemo_ext.cli.measuring.tally import Tally
 from nemo_ext.errors import InputError
-from nemo_ext.measuring.tally import Tally
 from nemo_ext.switch.optimizer import fused_updates
 from tests.switch.jobs import fit, model_of, verdicts
 

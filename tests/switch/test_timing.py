@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from nemo_ext import Accelerate
-from nemo_ext.measuring.tally import Tally
+from nemo_ext.cli.measuring.tally import Tally
 from nemo_ext.replacements import BY_FEATURE
 from nemo_ext.switch.guard import StandsIn
 from nemo_ext.switch.timing import calls, contest, trial

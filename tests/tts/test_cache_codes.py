@@ -18,9 +18,9 @@ from nemo.collections.common.data.lhotse.cutset import read_cutset_from_config
 from nemo.collections.tts.models import AudioCodecModel
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
+from nemo_ext.cli.cache_codes import command
 from nemo_ext.cli.main import main
 from nemo_ext.errors import InputError
-from nemo_ext.tools.cache_codes import command
 from nemo_ext.tts.batches import needs_codec
 from nemo_ext.tts.conversation_dataset import ConversationDataset
 from tests.support.stopping import SIGNALS, disk_full_at, run_with_forks, signal_at

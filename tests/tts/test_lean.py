@@ -16,10 +16,10 @@ from nemo.collections.tts.modules.magpietts_inference.inference import (
 from nemo.collections.tts.modules.magpietts_inference.utils import ModelLoadConfig, load_easy_magpie_model
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
-from nemo_ext.bench.emtts_counts import demands_of
+from nemo_ext.attributes import overridden
+from nemo_ext.cli.bench.emtts.counts import demands_of
+from nemo_ext.cli.toys.toy_tts.single_turn import ragged_batch
 from nemo_ext.errors import InputError
-from nemo_ext.plumbing.attributes import overridden
-from nemo_ext.testing.toy_tts.single_turn import ragged_batch
 from nemo_ext.tts.lean import lean_steps, transformer, why_not_lean
 from nemo_ext.tts.stock import EasyMagpieTTSInferenceModel
 from tests.support import tiny_emtts

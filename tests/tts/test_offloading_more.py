@@ -10,9 +10,9 @@ from nemo.collections.tts.models import AudioCodecModel, EasyMagpieTTSModelOnlin
 from omegaconf import OmegaConf
 
 from nemo_ext import OffloadAuxiliaryModels
+from nemo_ext.cli.toys.toy_tts.models import SAMPLE_RATE
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import EMTTS_TARGET
-from nemo_ext.testing.toy_tts.models import SAMPLE_RATE
 from nemo_ext.tts.auxiliary_models import AuxiliaryModelOffloader
 from nemo_ext.tts.placement import PlacementPolicy
 from tests.support.simulated_device_or_cuda import on_second_device

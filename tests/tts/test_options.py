@@ -108,5 +108,5 @@ def test_a_wrong_validation_model_is_named_when_the_trainer_sets_up(tmp_path, na
 
 @pytest.mark.slow
 def test_converting_a_config_imports_neither_torch_nor_nemo():
-    code = "import sys, nemo_ext.conversion.emtts; sys.exit(bool({'torch', 'nemo'} & set(sys.modules)))"
+    code = "import sys, nemo_ext.cli.convert.emtts; sys.exit(bool({'torch', 'nemo'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

@@ -9,7 +9,7 @@ import torch
 
 from nemo_ext import ExactEvaluation, OffloadAuxiliaryModels
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
-from nemo_ext.conversion.emtts import to_stock
+from nemo_ext.cli.convert.emtts import to_stock
 from nemo_ext.errors import InputError
 from nemo_ext.tts import stock
 from tests.releases.scenes import dialogue_batch

@@ -8,13 +8,13 @@ from omegaconf import OmegaConf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from nemo_ext.bench import emtts
-from nemo_ext.bench.emtts_counts import Demands, demands_of
+from nemo_ext.cli.bench.emtts import measure as emtts
+from nemo_ext.cli.bench.emtts.counts import Demands, demands_of
+from nemo_ext.cli.formats.recipes import load_recipe
+from nemo_ext.cli.profile.emtts import is_emtts_recipe, profile_emtts
 from nemo_ext.errors import InputError
-from nemo_ext.formats.files import recipe_path
-from nemo_ext.formats.recipes import load_recipe
-from nemo_ext.offload import format_bytes
-from nemo_ext.tools.profile.emtts import is_emtts_recipe, profile_emtts
+from nemo_ext.files import recipe_path
+from nemo_ext.ops.activation_budget import format_bytes
 from tests.support import single_turn_emtts
 from tests.support.tiny_emtts import assets, build_model
 from tests.tts.conversations import conversation, write_shar

@@ -7,7 +7,7 @@ import torch
 from omegaconf import open_dict
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
-from nemo_ext.bench import emtts_memory
+from nemo_ext.cli.bench.emtts import memory as emtts_memory
 from nemo_ext.errors import InputError
 from nemo_ext.ops import activation_budget
 from tests.support import single_turn_emtts, tiny_emtts

@@ -5,8 +5,8 @@ import torch
 from nemo.core.classes import ModelPT
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
-from nemo_ext.conversion.checkpoints import convert
-from nemo_ext.conversion.emtts import to_fast, to_stock
+from nemo_ext.cli.convert.checkpoints import convert
+from nemo_ext.cli.convert.emtts import to_fast, to_stock
 from nemo_ext.errors import InputError
 from tests.support.simulated_device_or_cuda import on_second_device
 from tests.support.tiny_emtts import CONVERTER, MULTI_TURN, Stock, build_model, loader, make_batch, make_trainer

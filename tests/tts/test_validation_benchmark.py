@@ -1,6 +1,6 @@
 import pytest
 
-from nemo_ext.bench import offload_validation
+from nemo_ext.cli.bench.offload import validation as offload_validation
 from tests.support.simulated_device_or_cuda import on_second_device
 from tests.support.tiny_emtts_on_device import trainer_on
 

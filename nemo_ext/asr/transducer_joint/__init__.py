@@ -15,8 +15,8 @@ from nemo_ext.checks import check_names, check_share
 from nemo_ext.errors import InputError
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.transducer.settings import LossSettings
-from nemo_ext.plumbing.callers import caller_of
 from nemo_ext.replacements import Options
+from nemo_ext.switch.callers import caller_of
 from nemo_ext.switch.checks import joint as joint_checks
 from nemo_ext.switch.guard import StandsIn, argument_names, newer_arguments
 from nemo_ext.switch.tdt_loss import restore_tdt_loss

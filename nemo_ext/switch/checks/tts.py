@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.attributes import overridden
 from nemo_ext.switch.checks.rounding import expect_same, gradients, has_coarse_products
 from nemo_ext.switch.watch import Watch, full_name
 

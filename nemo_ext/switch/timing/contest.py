@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nemo_ext.ops.activation_budget import free_bytes
-from nemo_ext.plumbing.clock import now
+from nemo_ext.ops.devices import now
 from nemo_ext.switch.free_loss import free_loss
 from nemo_ext.switch.guard import Guard, shallow_copy, stock_twin
 from nemo_ext.switch.timing.calls import Call

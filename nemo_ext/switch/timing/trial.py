@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from nemo_ext.offload import format_bytes
-from nemo_ext.ops.activation_budget import free_bytes
+from nemo_ext.ops.activation_budget import format_bytes, free_bytes
 from nemo_ext.replacements import REPLACEMENTS
 from nemo_ext.switch.choices import Choices
 from nemo_ext.switch.guard import StandsIn

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.attributes import overridden
 from nemo_ext.tts.batches import Batch
 from nemo_ext.tts.lean.inputs import LeanInputs
 from nemo_ext.tts.lean.local_transformer import sampled_codes

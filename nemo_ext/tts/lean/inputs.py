@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.attributes import overridden
 from nemo_ext.tts.lean.spelling import Spellings
 from nemo_ext.tts.stock import EasyMagpieTTSModel
 from nemo_ext.tts.timeline import bracketed_steps, joined, within

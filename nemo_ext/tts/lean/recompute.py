@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from nemo_ext.attributes import overridden
 from nemo_ext.errors import InputError
 from nemo_ext.ops.activation_budget import ActivationBudget, LayerBytes, missing_gradient_bytes
-from nemo_ext.plumbing.attributes import overridden
 from nemo_ext.tts.options import Config
 
 _FLOAT, _INDEX = 4, 8  # Bytes.

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from omegaconf import open_dict
 
+from nemo_ext.attributes import overridden
 from nemo_ext.errors import InputError
-from nemo_ext.plumbing import idle
-from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.switch import idle
 from nemo_ext.switch.checks import tts as checks
 from nemo_ext.switch.choices import VARIABLE, Choices
 from nemo_ext.switch.first_call import decided

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nemo_ext.plumbing.attributes import overridden
+from nemo_ext.attributes import overridden
 from nemo_ext.tts.batches import Batch
 from nemo_ext.tts.lean.inputs import LeanInputs
 from nemo_ext.tts.lean.local_transformer import teacher_forced_logits

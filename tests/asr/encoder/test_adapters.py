@@ -7,7 +7,7 @@ import torch
 
 from nemo_ext.asr.encoder.blocks import Seeds
 from nemo_ext.asr.encoder.packed_pass import encode
-from nemo_ext.measuring.tally import Tally
+from nemo_ext.cli.measuring.tally import Tally
 from tests.asr.encoder.pairs import (
     EVERY_LINEAR,
     GivenMasks,

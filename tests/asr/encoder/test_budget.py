@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nemo_ext.asr.encoder.packed_pass import encode
-from nemo_ext.measuring.tally import Tally
+from nemo_ext.cli.measuring.tally import Tally
 from tests.asr.encoder.pairs import (
     assert_same,
     features_for,
@@ -53,7 +53,7 @@ def test_what_is_kept_stays_within_any_budget_that_recomputing_can_meet(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_so_it_does_for_the_triton_kernels_in_bfloat16(seed):
     pytest.importorskip("triton")
-    from nemo_ext.measuring import gpu_model
+    from nemo_ext.cli.measuring import gpu_model
 
     draw = random.Random(seed)
     stock = stock_encoder(torch.float32, n_layers=3, d_model=32, dropout=0.1, pos_emb_max_len=6000).train()

@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from nemo_ext.asr.encoder.packed_pass import encode
-from nemo_ext.bench.encoder import Batch
-from nemo_ext.bench.encoder_counts import count_step
 from nemo_ext.cli.bench.encoder import PARTS
+from nemo_ext.cli.bench.encoder.counts import count_step
+from nemo_ext.cli.bench.encoder.measure import Batch
 from nemo_ext.cli.main import main
 from tests.asr.encoder.pairs import features_for, packed_copy, stock_encoder
 
@@ -24,7 +24,7 @@ def trained_with_dropout(**options):
 @pytest.mark.slow
 def test_a_gpu_gets_one_sync_and_a_third_of_stocks_launches_a_layer_at_any_batch_size():
     pytest.importorskip("triton")
-    from nemo_ext.bench.encoder_model import trace_step
+    from nemo_ext.cli.bench.encoder.model import trace_step
 
     stock = [trained_with_dropout(n_layers=layers) for layers in (1, 2)]
     ours = [packed_copy(each, "triton") for each in stock]
@@ -71,13 +71,14 @@ def test_with_recompute_a_layer_keeps_little_more_than_its_input():
 
 @pytest.mark.slow
 def test_the_benchmark_prints_and_saves_every_part(monkeypatch, tmp_path, capsys, set_threads):
-    from nemo_ext.bench import encoder, encoder_suite
+    from nemo_ext.cli.bench.encoder import measure as encoder
+    from nemo_ext.cli.bench.encoder import suite as encoder_suite
 
     for name, value in {"feat_in": 16, "d_model": 16, "n_heads": 2, "subsampling_conv_channels": 8}.items():
         monkeypatch.setitem(encoder.FAST_CONFORMER_LARGE, name, value)
     monkeypatch.delitem(encoder.SECONDS, "full")
     monkeypatch.setattr(encoder_suite, "keep_allocator_warm", lambda: False)
-    monkeypatch.setattr("nemo_ext.bench.encoder_model.GPU_SECONDS", {"two rows": (3.0, 1.0)})
+    monkeypatch.setattr("nemo_ext.cli.bench.encoder.model.GPU_SECONDS", {"two rows": (3.0, 1.0)})
     arguments = ["--layers", "1", "--rounds", "1", "--threads", "1", "--minutes", "1"]
     arguments += ["--only", *PARTS, "--skip", "compile"]
     main(["bench", "encoder", *arguments, "--json", str(tmp_path / "encoder.json")])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nemo_ext.asr.encoder.packed_pass import encode
-from nemo_ext.measuring.tally import Tally
+from nemo_ext.cli.measuring.tally import Tally
 from tests.asr.encoder.pairs import assert_same, features_for, loss_of, packed_pass_of, state_of, step, stock_encoder
 
 

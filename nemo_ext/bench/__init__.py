@@ -1,1 +1,0 @@
-"""Measurements: each is a ratio to a peer in the same run."""

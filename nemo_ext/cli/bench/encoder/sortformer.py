@@ -1,0 +1,104 @@
+"""Sortformer's training step, in float32 and at the sizes of NeMo's recipe, with stock's encoder and with ours."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from nemo.collections.asr.models import SortformerEncLabelModel
+from omegaconf import OmegaConf
+from torch import Tensor
+
+from nemo_ext.cli.bench.encoder.measure import FAST_CONFORMER_LARGE
+from nemo_ext.cli.measuring.tally import Tally
+from nemo_ext.cli.measuring.timing import Spread, interleave
+from nemo_ext.ops.activation_budget import format_bytes
+from nemo_ext.switch.accelerate import accelerate
+
+_MODULES = "nemo.collections.asr.modules."
+_SAMPLE_RATE, _SAMPLES_PER_FRAME, _SPEAKERS, _HEAD_WIDTH = 16_000, 1280, 4, 192
+
+
+@dataclass(frozen=True)
+class SortformerResult:
+    layers: int
+    stock_seconds: Spread
+    our_seconds: Spread
+    speed_up: Spread
+    stock_bytes_kept: int
+    our_bytes_kept: int
+
+    def describe(self) -> str:
+        kept = f"{format_bytes(self.our_bytes_kept)} for backward, {self.our_bytes_kept / self.stock_bytes_kept:.2f}"
+        return (
+            f"Sortformer's training step with AdamW, on the ragged batch (layers in each encoder: {self.layers}): "
+            f"{self.stock_seconds.median:.2f} s → {self.our_seconds.median:.2f} s, {self.speed_up.format('×')}. "
+            f"It keeps {kept} of stock's."
+        )
+
+
+def measure(seconds: Sequence[float], layers: int, rounds: int, device: torch.device) -> SortformerResult:
+    models = {"stock": _build(layers, device), "ours": accelerate(_build(layers, device), modules="encoder")}
+    batch = _noise_batch(seconds, device)
+    steps = {name: functools.partial(_step, model, batch) for name, model in models.items()}
+    stock, ours = interleave(steps, rounds=rounds, warmup=1, device=device).values()
+    kept = (_bytes_kept(model, batch) for model in models.values())
+    return SortformerResult(layers, Spread.of(stock), Spread.of(ours), Spread.of_ratio(stock, ours), *kept)
+
+
+def _build(layers: int, device: torch.device) -> SortformerEncLabelModel:
+    widths = {"fc_d_model": FAST_CONFORMER_LARGE["d_model"], "tf_d_model": _HEAD_WIDTH}
+    dropouts = dict.fromkeys(("attn_score_dropout", "attn_layer_dropout", "ffn_dropout"), 0.5)
+    config = {
+        "sample_rate": _SAMPLE_RATE,
+        "max_num_of_spks": _SPEAKERS,
+        "model_defaults": widths,
+        "preprocessor": {
+            "_target_": _MODULES + "AudioToMelSpectrogramPreprocessor",
+            **{"sample_rate": _SAMPLE_RATE, "window_size": 0.025, "window_stride": 0.01, "features": 80},
+        },
+        "encoder": FAST_CONFORMER_LARGE
+        | {"_target_": _MODULES + "ConformerEncoder", "feat_in": 80, "n_layers": layers},
+        "sortformer_modules": {
+            "_target_": _MODULES + "sortformer_modules.SortformerModules",
+            **{"num_spks": _SPEAKERS, "dropout_rate": 0.5, **widths},
+        },
+        "transformer_encoder": {
+            "_target_": _MODULES + "transformer.transformer_encoders.TransformerEncoder",
+            **{"num_layers": layers, "hidden_size": _HEAD_WIDTH, "inner_size": 4 * _HEAD_WIDTH},
+            **{"num_attention_heads": 8, **dropouts},
+        },
+        "loss": {"_target_": "nemo.collections.asr.losses.bce_loss.BCELoss", "weight": None, "reduction": "mean"},
+        "optim": {"name": "adamw", "lr": 1e-4},
+    }
+    torch.manual_seed(0)
+    model = SortformerEncLabelModel(OmegaConf.create(config)).to(device).train()
+    model.setup_optimization()
+    return model
+
+
+def _noise_batch(seconds: Sequence[float], device: torch.device) -> list[Tensor]:
+    samples = torch.tensor([round(each * _SAMPLE_RATE) for each in seconds])
+    frames = -(-samples // _SAMPLES_PER_FRAME)
+    audio = torch.randn(len(samples), int(samples.max()))
+    speaking = (torch.rand(len(samples), int(frames.max()), _SPEAKERS) < 0.3).float()
+    return [each.to(device) for each in (audio, samples, speaking, frames)]
+
+
+def _loss(model: SortformerEncLabelModel, batch: list[Tensor]) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You are trying to `self.log")  # It has no Trainer.
+        return model.training_step(batch, 0)["loss"]
+
+
+def _step(model: SortformerEncLabelModel, batch: list[Tensor]) -> None:
+    _loss(model, batch).backward()
+    model._optimizer.step()
+    model._optimizer.zero_grad()
+
+
+def _bytes_kept(model: SortformerEncLabelModel, batch: list[Tensor]) -> int:
+    with Tally() as tally:
+        _graph = _loss(model, batch)
+        return tally.bytes_alive()

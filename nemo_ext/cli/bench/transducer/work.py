@@ -1,0 +1,147 @@
+"""One batch through a transducer's joint and loss, forward and backward, done in each of the ways we compare."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from nemo.collections.asr.losses.rnnt import RNNTLoss
+from nemo.collections.asr.modules import RNNTJoint
+from torch import Tensor
+
+from nemo_ext.asr.transducer_joint import FusedTransducerJoint
+from nemo_ext.attributes import overridden
+from nemo_ext.switch.free_loss import free_loss
+
+FRAMES_A_SECOND, TOKENS_A_SECOND = 12.5, 4
+DURATIONS, SIGMA = [0, 1, 2, 3, 4], 0.02
+_WIDTH, _SUB_BATCH = 640, 4
+_PRODUCT_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Shape:
+    is_tdt: bool
+    vocabulary: int
+    seconds: Sequence[float]
+
+    @property
+    def name(self) -> str:
+        return f"{'TDT' if self.is_tdt else 'RNN-T'}, {self.vocabulary:,} tokens"
+
+
+@dataclass(frozen=True)
+class Kept:
+    """`size` leaves out the weights and the batch, which exist anyway. Only the fused joint has a share of cells."""
+
+    size: int
+    share_of_cells: float | None
+
+
+class Work:
+    """FastConformer's joint, untrained, on random encoder and decoder outputs. CUDA runs in bfloat16."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.shape, self.device = shape, device
+        sizes = {"encoder_hidden": 512, "pred_hidden": 640, "joint_hidden": _WIDTH}
+        durations = DURATIONS if shape.is_tdt else []
+        self.stock = RNNTJoint(
+            {**sizes, "activation": "relu", "dropout": 0.2},
+            shape.vocabulary,
+            len(durations),
+            fuse_loss_wer=True,
+            fused_batch_size=_SUB_BATCH,
+        ).to(device)
+        settings = {"loss_name": "tdt", "loss_kwargs": {"durations": durations, "sigma": SIGMA}} if durations else {}
+        self.stock.set_loss(RNNTLoss(shape.vocabulary, **settings))
+        self.stock.set_wer(torch.nn.Identity())
+        self.fused = FusedTransducerJoint.replacing(self.stock, {})
+
+        frames = [round(seconds * FRAMES_A_SECOND) for seconds in shape.seconds]
+        tokens = [round(seconds * TOKENS_A_SECOND) for seconds in shape.seconds]
+        self.cells = sum(row_frames * (row_tokens + 1) for row_frames, row_tokens in zip(frames, tokens, strict=True))
+        self.batch = {
+            "encoder_outputs": torch.randn(len(frames), 512, max(frames)).to(device).requires_grad_(),
+            "decoder_outputs": torch.randn(len(frames), 640, max(tokens) + 1).to(device).requires_grad_(),
+            "encoder_lengths": torch.tensor(frames, device=device),
+            "transcripts": torch.randint(shape.vocabulary, (len(frames), max(tokens))).to(device),
+            "transcript_lengths": torch.tensor(tokens, device=device),
+        }
+        self.leaves = [self.batch["encoder_outputs"], self.batch["decoder_outputs"], *self.stock.parameters()]
+
+    def ours(self) -> Tensor:
+        return self._loss(self.fused)
+
+    def stock_with_its_loss(self) -> Tensor:
+        return self._loss(self.stock)
+
+    def stock_with_a_free_loss(self) -> Tensor:
+        with free_loss(SimpleNamespace(joint=self.stock, loss=self.stock.loss)):
+            return self._loss(self.stock)
+
+    def stock_with_transformers_loss(self) -> Tensor:
+        from transformers.loss.loss_tdt import tdt_loss
+
+        def peer(acts: Tensor, labels: Tensor, act_lens: Tensor, label_lens: Tensor) -> Tensor:
+            logits = acts.split([self.shape.vocabulary + 1, len(DURATIONS)], dim=-1)
+            return tdt_loss(*logits, labels, act_lens, label_lens, self.shape.vocabulary, DURATIONS, SIGMA, "none")
+
+        # It normalizes the logits itself.
+        with overridden(self.stock.loss._loss, "forward", peer), overridden(self.stock, "log_softmax", False):
+            return self._loss(self.stock)
+
+    def step(self, forward: Callable[[], Tensor]) -> Callable[[], object]:
+        return lambda: torch.autograd.grad(forward(), self.leaves)
+
+    def dense_products(self) -> Callable[[], None]:
+        """The output layer's three products over every real cell, and nothing else."""
+        dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        weight = self.stock.joint_net[-1].weight.detach().to(dtype)
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % 8))
+        rows = self.cells if weight.is_cuda else _PRODUCT_ROWS
+        hidden = torch.randn(rows, _WIDTH, device=self.device, dtype=dtype)
+
+        def products() -> None:
+            for start in range(0, self.cells, rows):
+                tile = hidden[: self.cells - start]
+                logits = tile @ weight.T
+                _ = logits.T @ tile, logits @ weight
+
+        return products
+
+    def measure_kept(self, forward: Callable[[], Tensor]) -> Kept:
+        """Take one whole step, and see what autograd holds between its passes."""
+        storages = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = forward()
+        source: Any = loss.grad_fn.next_functions[0][0] if loss.grad_fn else None  # what the mean was taken of
+        share = len(source.saved_tensors[-1]) / self.cells if hasattr(source, "problem") else None
+        torch.autograd.grad(loss, self.leaves)
+        given = {tensor.untyped_storage().data_ptr() for tensor in (*self.leaves, *self.batch.values())}
+        return Kept(sum(size for address, size in storages.items() if address not in given), share)
+
+    def fit(self, loss_for_a_token: float, most_steps: int) -> float:
+        """Train the joint and its inputs on this batch, and return the last loss for a token."""
+        inputs, weights = self.leaves[:2], self.leaves[2:]
+        groups = [{"params": inputs, "lr": 0.2}, {"params": weights, "lr": 2e-3}]
+        optimizer = torch.optim.Adam(groups, betas=(0.8, 0.9))
+        tokens = float(self.batch["transcript_lengths"].float().mean())
+        for _ in range(most_steps):
+            loss = self.ours()
+            if loss.item() / tokens <= loss_for_a_token:
+                break
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item() / tokens
+
+    def _loss(self, joint: RNNTJoint) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
+            return joint(**self.batch)[0]

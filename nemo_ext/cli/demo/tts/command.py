@@ -1,0 +1,45 @@
+"""The steps of `nemo-ext demo tts`."""
+
+import tempfile
+from pathlib import Path
+
+from nemo_ext.errors import InputError
+
+
+def demonstrate(output: Path | None, seed: int) -> None:
+    if output is None:
+        with tempfile.TemporaryDirectory() as folder:
+            _train_and_ask(Path(folder), seed)
+        return
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"--output {output} exists and is not an empty folder; give a new name.")
+    _train_and_ask(output, seed)
+    print(f"\nThe trained model is {output / 'conditioned.nemo'}; listen to {output / 'conditioned'}/*.wav.")
+
+
+def _train_and_ask(folder: Path, seed: int) -> None:
+    from nemo_ext.cli.measuring.report import table
+
+    try:
+        from nemo_ext.cli.toys.quiet import quietly
+        from nemo_ext.cli.toys.toy_tts import dialogues, training
+    except ModuleNotFoundError as error:
+        raise InputError(f"{error}; run `pip install '.[tts]'` in nemo_ext's checkout.") from error
+
+    tones = len(dialogues.TONES)
+    print(f"The user hums one of {tones} tones and the agent must hum the next. The text never changes.", flush=True)
+    with quietly():
+        dialogues.write_task(folder, seed=seed)
+        dialogues.write_raw_audio(folder / "raw", seed=seed)
+    rows = []
+    for name, hears_user in (("conditioned", True), ("unconditioned", False)):
+        print(f"Training the {name} model...", flush=True)
+        with quietly():
+            model, loss = training.train(folder, hears_user=hears_user, seed=seed)
+            model.save_to(str(folder / f"{name}.nemo"))
+            answers = dialogues.ask(model, folder / name)
+        right = sum(answer.heard == dialogues.right_reply(answer.asked) for answer in answers)
+        ended = sum(abs(answer.frames - dialogues.REPLY_FRAMES) <= 2 for answer in answers)
+        rows.append((name, f"{loss:.3f}", f"{right} of {len(answers)}", f"{ended} of {len(answers)}"))
+    print(f"\n{table(('Model', 'Validation loss', 'Right replies', 'Ended within 2 frames'), rows)}\n")
+    print(f"Chance is 1 in {tones}. Each reply is judged by the pitch of the generated audio.")

@@ -1,0 +1,141 @@
+"""Timing one EasyMagpieTTS with stock's steps and with the lean ones, on the same batches and random numbers."""
+
+import itertools
+import tempfile
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from omegaconf import DictConfig
+
+from nemo_ext.attributes import overridden
+from nemo_ext.cli.measuring.timing import keep_allocator_warm
+from nemo_ext.cli.toys.quiet import quietly
+from nemo_ext.errors import InputError
+from nemo_ext.ops.devices import now
+from nemo_ext.tts import options
+from nemo_ext.tts.auxiliary_models import frozen_models
+from nemo_ext.tts.batches import needs_codec
+from nemo_ext.tts.lean import why_not_lean
+from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
+from nemo_ext.tts.placement import PlacementPolicy
+
+STOCK, LEAN = "stock steps", "lean steps"
+_VALIDATION_BATCHES = 1
+
+
+@dataclass
+class Run:
+    """One entry for each round."""
+
+    step_seconds: list[float] = field(default_factory=list)  # The mean, optimizer included.
+    validation_seconds: list[float] = field(default_factory=list)  # Its batches, without the moves around them.
+    move_seconds: list[float] = field(default_factory=list)  # Offloading's, over the whole round.
+    losses: list[float] = field(default_factory=list)  # Of the latest round's steps.
+
+
+@dataclass
+class Profile:
+    device: torch.device
+    weights: int
+    steps: int
+    generates: bool
+    is_multi_turn: bool
+    frozen_bytes: dict[str, int]
+    training_needs_codec: bool
+    runs: dict[str, Run]
+
+
+class _Stopwatch(Callback):
+    def __init__(self, policy: PlacementPolicy) -> None:
+        self.policy = policy
+        self.training = self.validation = self.moves = self._started = 0.0
+        self.losses: list[float] = []
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._started = now(trainer.strategy.root_device)
+
+    on_validation_batch_start = on_train_batch_start
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        self.training += now(trainer.strategy.root_device) - self._started
+        self.losses.append(float(outputs["loss"]))
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self.validation += now(trainer.strategy.root_device) - self._started
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.moves = sum(stats.seconds for stats in self.policy.stats.values())
+
+
+def measure(config: DictConfig, trainer_options: dict[str, Any], origin: Path, *, steps: int, rounds: int) -> Profile:
+    keep_allocator_warm()
+    config.optim.lr = 0.0  # Every round then meets the same weights, and generates the same speech.
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        first = _trainer(trainer_options, folder, origin)
+        model = OffloadedEasyMagpieTTSModel(config, first)
+        if reason := why_not_lean(model):
+            raise InputError(f"there is nothing to compare with stock's steps: {reason}.")
+        training = _first(model.train_dataloader(), steps)
+        validation = _first(model.val_dataloader(), _VALIDATION_BATCHES)
+        if not training:
+            raise InputError(f"{origin}: model.train_ds gives no batch; check its data and its filters.")
+
+        runs = {STOCK: Run(), LEAN: Run()}
+        for round_index, name in itertools.product(range(-1, rounds), runs):  # The first round warms up.
+            stopwatch = _Stopwatch(PlacementPolicy(codec=True, validation_models=True))
+            trainer = _trainer(trainer_options, folder, origin, [stopwatch, stopwatch.policy])
+            seed_everything(0, verbose=False)
+            with overridden(model, "_lean", None) if name == STOCK else nullcontext():
+                trainer.fit(model, _loader(training), _loader(validation))
+            if round_index >= 0:
+                runs[name].step_seconds.append(stopwatch.training / len(training))
+                runs[name].validation_seconds += [stopwatch.validation] if validation else []
+                runs[name].move_seconds.append(stopwatch.moves)
+                runs[name].losses = stopwatch.losses
+        model.attach_validation_models("fit")
+    return Profile(
+        device=first.strategy.root_device,
+        weights=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        steps=len(training),
+        generates=model.run_val_inference,
+        is_multi_turn=options.is_multi_turn(config),
+        frozen_bytes={name: _bytes_of(part) for name, part in frozen_models(model).items()},
+        training_needs_codec=any(needs_codec(batch, config) for batch in training),
+        runs=runs,
+    )
+
+
+def _trainer(given: dict[str, Any], folder: str, origin: Path, callbacks: Iterable[Callback] = ()) -> Trainer:
+    try:
+        return Trainer(
+            **given,
+            callbacks=list(callbacks),
+            default_root_dir=folder,
+            devices=1,
+            max_epochs=1,
+            num_sanity_val_steps=0,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+    except (MisconfigurationException, ValueError) as error:
+        raise InputError(f"{origin}: {str(error).rstrip('.')}; override it, as in trainer.accelerator=cpu.") from None
+
+
+def _first(loader: Any, count: int) -> list[Any]:
+    return [] if loader is None else list(itertools.islice(loader, count))
+
+
+def _loader(batches: Any) -> Any:
+    return torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=dict)
+
+
+def _bytes_of(module: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in itertools.chain(module.parameters(), module.buffers()))

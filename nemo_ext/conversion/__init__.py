@@ -1,1 +1,0 @@
-"""Rewriting `.nemo` files for stock's classes or ours, without importing either."""

@@ -1,1 +1,0 @@
-"""Batch plans, evaluation shards and prefetch, in plain torch."""

@@ -1,0 +1,61 @@
+"""A NeMo that keeps its chatter out of a command's output."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.errors import InputError
+from nemo_ext.progress import say
+
+
+def show_only_our_warnings() -> None:
+    shown = set()
+
+    def show(message: Any, category: type, filename: str, *_: Any, **__: Any) -> None:
+        if Path(filename).is_relative_to(Path(__file__).parent) and str(message) not in shown:
+            shown.add(str(message))
+            print(f"nemo-ext: warning: {message}", file=sys.stderr)
+
+    warnings.showwarning = show
+
+
+def import_nemo_quietly() -> None:
+    """Leave standard output to the command's result, and standard error to errors and to our own messages."""
+    if "nemo.collections.asr" not in sys.modules:
+        say("Importing NeMo")
+    logging.getLogger("nv_one_logger").setLevel(logging.ERROR)
+    with contextlib.redirect_stdout(sys.stderr):  # NeMo's handler keeps the stream that it finds
+        from nemo.utils import logging as nemo_logging
+
+        nemo_logging.setLevel(logging.ERROR)
+        import nemo.collections.asr  # noqa: F401
+
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)  # it logs errors that NeMo expects and handles
+    show_only_our_warnings()
+
+
+@contextlib.contextmanager
+def explained(failure: str, fix: str) -> Iterator[None]:
+    """Around NeMo's work on a user's files: it has no error type for their mistakes, so any becomes one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        # Hydra and a loader's workers wrap the error that matters, and put it last.
+        cause: BaseException = error
+        while cause.__cause__ is not None and type(cause).__name__ == "InstantiationException":
+            cause = cause.__cause__
+        if isinstance(cause, InputError):
+            raise InputError(f"{failure}: {cause}") from error
+        if type(cause).__name__ == "MissingMandatoryValue":
+            fix = "set that key in the recipe, or as an override"
+        lines = str(cause).strip().splitlines() or [""]
+        detail = lines[-1] if "Traceback" in str(cause) else f"{type(cause).__name__}: {' '.join(lines[:5])}"
+        raise InputError(f"{failure} ({' '.join(detail.split()):.800}); {fix}.") from error

@@ -1,1 +1,0 @@
-"""What the commands do: profile, preview, stats, doctor and the demos."""

@@ -1,1 +1,0 @@
-"""`nemo-ext cache-codes`: speech in, Shar of codec tokens out."""

@@ -1,1 +1,0 @@
-"""What `nemo-ext profile` measures: a user's own recipe, stock and accelerated."""

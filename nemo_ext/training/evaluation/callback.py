@@ -1,0 +1,149 @@
+"""Validation and test metrics in which every utterance counts once."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from nemo.utils import logging
+
+from nemo_ext.training.evaluation.coverage import check_shards
+from nemo_ext.training.evaluation.sharding import check_loader, shard
+from nemo_ext.training.families import family_of
+from nemo_ext.training.families.scorer import UTTERANCES, Scorer, refusal, unknown_family
+from nemo_ext.training.totals import Totals
+from nemo_ext.training.trainer.checkpoint import restart_validation
+from nemo_ext.training.trainer.hook import Layer, LoaderCallback
+from nemo_ext.training.trainer.ranks import gathered, require_ddp
+from nemo_ext.training.trainer.sources import flattened, validation_loaders
+
+
+class ExactEvaluation(LoaderCallback):
+    """Makes NeMo's validation and test metrics independent of the number of ranks and the batch size.
+
+    Example:
+        Trainer(devices=8, callbacks=[ExactEvaluation()]).validate(model)
+    """
+
+    layer = Layer.BATCHING
+    serves = "validation or test data"
+
+    def __init__(self) -> None:
+        self._evaluation: _Evaluation | None = None
+        self._is_announced = False
+        self._whole: list[Any] = []  # the datasets whose shards this run has checked
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The first validation may be hours away.
+        loaders = validation_loaders(trainer) if trainer.enable_validation else []
+        if not loaders:
+            self.explain_idleness("this fit does not validate; see model.validation_ds and trainer.limit_val_batches")
+        for loader in loaders:
+            _check_model(trainer, "val")
+            self._check_set(trainer, loader)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        restart_validation(checkpoint)
+
+    def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
+        if trainer.training or trainer.predicting:
+            return loader
+        _check_model(trainer, "test" if trainer.testing else "val")
+        self._check_set(trainer, loader)
+        own_part = shard(trainer, loader)
+        if not self._is_announced:
+            self._is_announced = True
+            logging.info("ExactEvaluation is on: validation and test metrics count each utterance once.")
+        return own_part
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluation = _Evaluation(_scorer_for(pl_module, "val"), flattened(trainer.val_dataloaders))
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluation = _Evaluation(_scorer_for(pl_module, "test"), flattened(trainer.test_dataloaders))
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        assert self._evaluation is not None
+        self._evaluation.add(outputs, batch, batch_idx, dataloader_idx)
+
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._replace(trainer, pl_module.validation_step_outputs)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._replace(trainer, pl_module.test_step_outputs)
+
+    def release(self, trainer: Trainer) -> None:
+        self._whole = []
+        if self._evaluation is not None:
+            self._evaluation.abandon()
+            self._evaluation = None
+
+    def _check_set(self, trainer: Trainer, loader: Any) -> None:
+        check_loader(loader)
+        if not any(dataset is loader.dataset for dataset in self._whole):
+            check_shards(trainer, loader)
+            self._whole.append(loader.dataset)
+
+    def _replace(self, trainer: Trainer, step_outputs: list[Any]) -> None:
+        """The model's hook runs next, and finds one step for each set: the same on every rank."""
+        assert self._evaluation is not None
+        self._evaluation.close()
+        whole_sets = self._evaluation.whole_set_outputs(trainer)
+        self._evaluation = None  # Only now, so that `release` clears the outputs of a pass that is refused.
+        step_outputs[:] = whole_sets if len(whole_sets) > 1 else whole_sets[0]
+
+
+class _Evaluation:
+    """One pass over the evaluation sets."""
+
+    def __init__(self, scorer: Scorer, shards: list[Any]) -> None:
+        self._scorer, self._shards = scorer, shards
+        self._totals = [Totals() for _ in shards]
+        self._steps = [0 for _ in shards]
+        self._undo = ExitStack()
+        scorer.prepare(self._undo)
+
+    def add(self, output: Any, batch: Any, step: int, set_index: int) -> None:
+        if not isinstance(output, Mapping):
+            raise refusal(f"the evaluation step of {type(self._scorer.model).__name__} does not return its metrics")
+        self._steps[set_index] = step + 1
+        if not self._shards[set_index].is_dummy(step):
+            self._scorer.add(self._totals[set_index], output, batch)
+
+    def whole_set_outputs(self, trainer: Trainer) -> list[list[dict[str, Any]]]:
+        merged = [Totals.merged(parts) for parts in zip(*gathered(trainer, self._totals), strict=True)]
+        for own_part, totals, steps in zip(self._shards, merged, self._steps, strict=True):
+            if hasattr(own_part, "check_scored"):
+                own_part.check_scored(int(totals.sums.get(UTTERANCES, 0)), steps * trainer.world_size)
+        return [[self._scorer.whole_set_output(totals)] if UTTERANCES in totals else [] for totals in merged]
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def abandon(self) -> None:
+        """The outputs so far hold dummies and other reductions, and NeMo would average them into its next pass."""
+        self.close()
+        model = self._scorer.model
+        outputs = model.validation_step_outputs if self._scorer.prefix == "val" else model.test_step_outputs
+        outputs[:] = [[] for _ in self._shards] if len(self._shards) > 1 else []
+
+
+def _scorer_for(model: LightningModule, prefix: str) -> Scorer:
+    if (family := family_of(model)) is None:
+        raise unknown_family(model)
+    return family.scorer(prefix)
+
+
+def _check_model(trainer: Trainer, prefix: str) -> None:
+    require_ddp(trainer, "ExactEvaluation")
+    _scorer_for(trainer.lightning_module, prefix)

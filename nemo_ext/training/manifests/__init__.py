@@ -1,0 +1,1 @@
+"""Reading manifests and cuts, and checking tarred sets and Shars against them."""

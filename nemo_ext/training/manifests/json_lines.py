@@ -1,0 +1,48 @@
+"""Reading JSON lines or one JSON array, plain or gzipped, keeping each entry's place for messages."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nemo_ext.errors import InputError
+from nemo_ext.files import open_binary
+
+MAX_ENTRY_CHARACTERS = 1_000_000
+
+_MAX_ARRAY_CHARACTERS = 256 << 20
+_BLANK = " \t\r\n\ufeff\x1a"  # joined files keep their byte-order marks, and DOS ends one with Ctrl-Z
+
+
+def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each entry, after its file and its line or item. JSON lines are streamed; an array is read whole."""
+    with open_binary(path) as stream:
+        text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")
+        lines = enumerate(iter(lambda: text.readline(MAX_ENTRY_CHARACTERS + len("\n")), ""), 1)
+        for place, (number, line) in enumerate(each for each in lines if each[1].strip(_BLANK)):
+            if place == 0 and line.lstrip(_BLANK).startswith("["):
+                for index, item in enumerate(_parse(line + text.read(_MAX_ARRAY_CHARACTERS), path, number), 1):
+                    check_length(json.dumps(item, ensure_ascii=False), f"{path}, item {index}")
+                    yield f"{path}, item {index}", item
+            else:
+                check_length(line.removesuffix("\n"), f"{path}, line {number}")
+                yield f"{path}, line {number}", _parse(line, path, number)
+
+
+def check_length(text: str, origin: str) -> None:
+    if len(text) > MAX_ENTRY_CHARACTERS:
+        raise InputError(f"{origin}: it is longer than {MAX_ENTRY_CHARACTERS:,} characters; shorten it.")
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    try:
+        return json.loads(text.strip(_BLANK).encode())  # what was not decoded cannot be encoded
+    except UnicodeEncodeError as error:
+        line += text.count("\n", 0, error.start)
+        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        line, cause = line + error.lineno - 1, f"{error.msg.removesuffix(' at')}, column {error.colno}"
+    except (ValueError, RecursionError):
+        cause = "too deeply nested or too large"
+    raise InputError(f"{path}, line {line}: not valid JSON ({cause}); write one JSON object a line, or one array.")

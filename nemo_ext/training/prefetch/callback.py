@@ -1,0 +1,147 @@
+"""Background hand-over and device copy for every loader of a trainer."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from nemo.utils import logging
+from torch.utils.data import DataLoader
+
+from nemo_ext.checks import check_whole
+from nemo_ext.errors import cannot_serve
+from nemo_ext.training.loader_inspection import samples_from_global_generator
+from nemo_ext.training.loader_wrapper import LoaderWrapper
+from nemo_ext.training.prefetch.prefetcher import Prefetcher
+from nemo_ext.training.trainer.graphs import captures_whole_steps
+from nemo_ext.training.trainer.hook import Layer, LoaderCallback
+from nemo_ext.training.trainer.loops import active_loop, batches_left
+from nemo_ext.training.trainer.sources import batch_limit, flattened, loaders_at_hand
+
+_BREAKS_CAPTURE = "CUDAGraphCallback captures in global mode, which an allocation on another thread would break"
+
+
+class Prefetch(LoaderCallback):
+    """Takes training, validation and test batches from the workers, and copies them to the device, in the background.
+
+    Args:
+        depth: the most batches read ahead.
+
+    Example:
+        Trainer(callbacks=[Prefetch()]).fit(model)
+    """
+
+    layer = Layer.PREFETCH
+    serves = "torch DataLoader for training, validation or testing"
+
+    def __init__(self, depth: int = 2) -> None:
+        check_whole("depth", depth, least=1)
+        self.depth = depth
+
+    def why_not_useful(self, trainer: Trainer) -> str | None:
+        """Why this run would refuse the callback, or give it nothing at all to do. Callable from `setup` on."""
+        if captures_whole_steps(trainer):
+            return _BREAKS_CAPTURE
+        if trainer.state.fn == TrainerFn.PREDICTING:
+            return "it does not serve trainer.predict"
+        if (loaders := loaders_at_hand(trainer)) is None:
+            return None
+        served = [loader for loader in loaders if isinstance(loader, (DataLoader, LoaderWrapper))]
+        if not served:
+            return "this run has no torch DataLoader"
+        if trainer.strategy.root_device.type == "cpu" and not any(loader.num_workers for loader in served):
+            return "every loader has num_workers=0, and the batches stay on the CPU"
+        return None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if captures_whole_steps(trainer):
+            raise cannot_serve("Prefetch", _BREAKS_CAPTURE)
+        super().setup(trainer, pl_module, stage)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if any(isinstance(loader, DataLoader) for loader in flattened(trainer.train_dataloader)):
+            # Setting it up again would draw new seeds for its workers.
+            logging.warning(
+                "Prefetch leaves the training loader alone: something that came earlier in `setup` started it, as "
+                "reading trainer.estimated_stepping_batches does."
+            )
+
+    def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
+        if trainer.predicting or isinstance(loader, Prefetcher):
+            return loader
+        if not isinstance(loader, (DataLoader, LoaderWrapper)):
+            logging.warning(f"Prefetch leaves this {type(loader).__name__} alone: it is not a torch DataLoader.")
+            return loader
+        device = trainer.strategy.root_device
+        if device.type != "cpu" and (hook := _custom_transfer(trainer)):
+            logging.warning(f"Prefetch leaves the copy to {device} to Lightning: `{hook}` expects a batch on the CPU.")
+            device = torch.device("cpu")
+        if device.type == "cpu" and loader.num_workers == 0:
+            logging.info("Prefetch has nothing to do for a loader with num_workers=0 whose batches stay on the CPU.")
+        prefetcher = Prefetcher(loader, device, self.depth)
+        prefetcher._is_shared = True
+        prefetcher._expected_batches = functools.partial(_batches_to_be_taken, trainer, active_loop(trainer), loader)
+        # What draws from this process's generators must keep its turn with the model, which may draw from them too.
+        if loader.num_workers == 0:
+            prefetcher._expected_batches = _none_ahead
+        elif samples_from_global_generator(loader.sampler):
+            logging.warning(
+                "Prefetch does not read ahead of a lhotse sampler that draws from Python's global generator, as "
+                "truncate_duration with truncate_offset_type=random makes it do: the batches could change."
+            )
+            prefetcher._expected_batches = _none_ahead
+        return prefetcher
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _close(trainer.val_dataloaders)
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _close(trainer.test_dataloaders)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _close(trainer.train_dataloader)
+
+    def release(self, trainer: Trainer) -> None:
+        for loaders in (trainer.train_dataloader, trainer.val_dataloaders, trainer.test_dataloaders):
+            _close(loaders)
+
+
+def _none_ahead() -> float:
+    return 0
+
+
+def _batches_to_be_taken(trainer: Trainer, loop: Any, loader: Any) -> float:
+    """How many batches Lightning will take in the pass now starting.
+
+    Reading past them would drop data from a stream that goes on in the next epoch, and move the random state of
+    persistent workers.
+    """
+    if loop is trainer.fit_loop:
+        steps = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
+        return min(batches_left(loop), steps * trainer.accumulate_grad_batches)
+    # An evaluation's pass goes through all its sets, and the limits are for each.
+    limit = batch_limit(trainer)
+    if isinstance(limit, float):
+        limit = math.inf if limit == 1 else int(len(loader) * limit)
+    return min(batches_left(loop), limit, trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf)
+
+
+def _custom_transfer(trainer: Trainer) -> str | None:
+    owners = ((trainer.lightning_module, LightningModule), (getattr(trainer, "datamodule", None), LightningDataModule))
+    for hook in ("on_before_batch_transfer", "transfer_batch_to_device"):
+        if any(is_overridden(hook, owner, parent) for owner, parent in owners):
+            return hook
+    for step in ("training_step", "validation_step", "test_step"):
+        if is_param_in_hook_signature(getattr(trainer.lightning_module, step), "dataloader_iter", explicit=True):
+            return f"{step}(dataloader_iter)"
+    return None
+
+
+def _close(loaders: Any) -> None:
+    for loader in flattened(loaders):
+        if isinstance(loader, Prefetcher):
+            loader.close()
