@@ -3,6 +3,7 @@
 from typing import Any
 
 from nemo.collections.asr.losses.rnnt import RNNTLoss
+from nemo.collections.asr.models import EncDecRNNTModel
 from nemo.collections.asr.parts.numba.rnnt_loss import RNNTLossNumba, TDTLossNumba
 
 from nemo_ext.switch.outcomes import inform
@@ -10,25 +11,29 @@ from nemo_ext.switch.outcomes import inform
 
 def restore_tdt_loss(model: Any) -> None:
     """Put in the loss that saving and restoring would. A loss with any setting of the script's own stays."""
-    if not _has_the_loss_of_a_new_vocabulary(model):
+    joint: Any = getattr(model, "joint", None)
+    if not getattr(joint, "num_extra_outputs", None) or not isinstance(model, EncDecRNNTModel):
         return
-    joint, wrong = model.joint, model.loss
+    suspects = {loss for loss in (model.loss, joint.loss) if _is_as_a_new_vocabulary_leaves_it(loss, model)}
+    if len(suspects) != 1:  # NeMo builds one, so a second is the script's.
+        return
+    wrong: Any = suspects.pop()
     name, options = model.extract_rnnt_loss_cfg(model.cfg.loss)
     blank = joint.num_classes_with_blank - 1 - (joint.num_extra_outputs if name == "tdt" else 0)
-    model.loss = RNNTLoss(blank, model.cfg.get("rnnt_reduction", "mean_batch"), name, options).train(wrong.training)
+    right = RNNTLoss(blank, model.cfg.get("rnnt_reduction", "mean_batch"), name, options).train(wrong.training)
+    if model.loss is wrong:
+        model.loss = right
     if joint.loss is wrong:
-        joint.set_loss(model.loss)
+        joint.set_loss(right)
     inform("nemo_ext: the model has its TDT loss again, which change_vocabulary had replaced.")
 
 
-def _has_the_loss_of_a_new_vocabulary(model: Any) -> bool:
-    loss: Any = getattr(model, "loss", None)
-    if type(loss) is not RNNTLoss or not getattr(getattr(model, "joint", None), "num_extra_outputs", 0):
-        return False
-    if loss._blank != model.joint.num_classes_with_blank - 1 or loss.reduction != "mean_batch":
+def _is_as_a_new_vocabulary_leaves_it(loss: Any, model: Any) -> bool:
+    if type(loss) is not RNNTLoss or loss._blank != model.joint.num_classes_with_blank - 1:
         return False
     parts, section, kernel = list(model._modules), model.cfg.get("loss") or {}, loss._loss
-    if parts.index("joint") > parts.index("decoder"):  # Only `change_vocabulary` builds the joint first.
+    # Only `change_vocabulary` builds the joint before the decoder.
+    if loss.reduction != "mean_batch" or parts.index("joint") > parts.index("decoder"):
         return False
     if type(kernel) is TDTLossNumba:  # Character models keep the kind, and take a duration's output for blank.
         configured = section.get("tdt_kwargs") or {}

@@ -93,3 +93,11 @@ def test_a_loss_that_the_script_set_stays(is_new, settings, tokenizers, corpus):
     model.joint.set_loss(own)
     losses_of(model, corpus, Accelerate(encoder=False, front_end=False))
     assert model.loss is model.joint.loss is own
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean_batch"])
+def test_a_loss_that_the_script_gave_to_the_joint_alone_stays(reduction, tokenizers, corpus):
+    model = with_a_new_vocabulary("subwords", tokenizers)
+    model.joint.set_loss(own := RNNTLoss(model.joint.num_classes_with_blank - 1, reduction))
+    losses_of(model, corpus, Accelerate(encoder=False, front_end=False))
+    assert model.joint.loss is own

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_ext.errors import InputError
-from nemo_ext.ops.packed.layout import upload
+from nemo_ext.ops.packed.layout import starts_of, upload
 
 # The columns of a table of cells.
 FRAME, POSITION, LABEL, DROPOUT_KEY = range(4)
@@ -102,9 +102,9 @@ def _tables(frames: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
     """`sizes`, `frame_places` and `position_places`. The host makes them, since each launch would cost it more."""
     frames, positions = frames.astype(np.int64), positions.astype(np.int64)  # An empty batch gives floats.
     row, frame = _enumerate(frames)
-    frame_places = np.stack([row, frame, _starts(positions[row]), _starts(positions)[row], positions[row]])
+    frame_places = np.stack([row, frame, starts_of(positions[row]), starts_of(positions)[row], positions[row]])
     return [
-        np.stack([frames, positions, _starts(frames * positions)], 1),
+        np.stack([frames, positions, starts_of(frames * positions)], 1),
         frame_places,
         np.stack(_enumerate(positions)),
     ]
@@ -115,14 +115,10 @@ def _upload(tables: list[np.ndarray], device: torch.device) -> list[Tensor]:
     return [part.view(table.shape) for part, table in zip(parts, tables, strict=True)]
 
 
-def _starts(counts: np.ndarray) -> np.ndarray:
-    return counts.cumsum() - counts
-
-
 def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For `counts[b]` items in each row `b`: every item's row, and its place in it."""
     row = np.arange(len(counts)).repeat(counts)
-    return row, np.arange(len(row)) - _starts(counts)[row]
+    return row, np.arange(len(row)) - starts_of(counts)[row]
 
 
 def _pack(padded: Tensor, places: Tensor, lengths: list[int], name: str) -> Tensor:
