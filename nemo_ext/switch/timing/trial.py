@@ -69,7 +69,10 @@ class Trial:
             except Exception as error:  # The job has run so far, so nothing here may stop it.
                 return True, f"not timed: {type(error).__name__}: {' '.join(str(error).split()):.200}"
         rows, all_rows = len(fitting.example), len(call.example)
-        figures = _describe(result, f"on {rows} of {all_rows} rows" * (rows < all_rows))
+        has_budget = getattr(module, "activation_budget", None) is not None
+        figures = _describe(
+            result, f"on {rows} of {all_rows} rows" * (rows < all_rows), "without its budget" * has_budget
+        )
         if result.speed_up >= _SLOWER:
             return True, figures
         excuse = self._why_it_stays(feature, result, call, all_rows / rows)
@@ -85,10 +88,10 @@ class Trial:
         return "the job needs the memory" if is_short and result.ours.kept_bytes < result.stock.kept_bytes else None
 
 
-def _describe(result: contest.Result, rows: str) -> str:
+def _describe(result: contest.Result, *caveats: str) -> str:
     stock, ours, remark = result
     text = f"{result.speed_up:.2f}× as fast: {ours.seconds * 1e3:.1f} ms for stock's {stock.seconds * 1e3:.1f}"
     if stock.kept_bytes:
         text += f"; keeps {format_bytes(round(ours.kept_bytes))} for stock's {format_bytes(round(stock.kept_bytes))}"
-    remarks = ", ".join(filter(None, (remark, rows)))
+    remarks = ", ".join(filter(None, (remark, *caveats)))
     return f"{text} ({remarks})" if remarks else text
