@@ -12,7 +12,7 @@ import torch
 from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.array import TemporalArray
 from lhotse.cut import Cut
-from lhotse.utils import fastcopy
+from lhotse.utils import compute_num_frames, fastcopy
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -140,9 +140,9 @@ class ConversationDataset(MixedContextDataset):
         return codes[:, first : first + frames]
 
     def _step_at(self, seconds: float) -> int:
-        return max(
-            round(seconds * self.sample_rate / self.codec_model_samples_per_frame / self.frame_stacking_factor), 0
-        )
+        """The nearest boundary between steps, or the later of two, as on NeMo's main branch."""
+        step = self.codec_model_samples_per_frame * self.frame_stacking_factor / self.sample_rate
+        return compute_num_frames(max(seconds, 0), step, self.sample_rate)
 
     def _text_channel(self, cut: Cut, steps: int) -> Tensor:
         """Each agent turn's tokens and an EOS from the step where it starts, and padding elsewhere."""

@@ -60,6 +60,15 @@ NOT_IMPLEMENTED_IN_RECIPES = (
 SINGLE_TURN_ONLY = ("phoneme_tokenizer", "phoneme_as_text_prob")
 
 
+def setting(config: Config, key: str, default: Any = None) -> Any:
+    """`config.get`, for use within a step.
+
+    Asked for a key that it lacks, a strict DictConfig raises and catches an error. That leaves a reference cycle
+    through every calling frame, which keeps the step's logits alive until Python next collects garbage.
+    """
+    return config.get(key, default) if key in config.keys() else default  # noqa: SIM118
+
+
 def offload_options(config: Config) -> dict[str, bool]:
     return _section(config, "offload", OFFLOAD, "true or false")
 
@@ -91,15 +100,15 @@ def chosen_eval_models(config: Config) -> list[str]:
 
 
 def wants_lean_steps(config: Config) -> bool:
-    wanted = config.get("lean_steps", True)
+    wanted = setting(config, "lean_steps", True)
     check_flag("model.lean_steps", wanted)
     return wanted
 
 
 def multi_turn(config: Config) -> dict[str, bool]:
     """The `MULTI_TURN` options, wherever `config` keeps them."""
-    set_aside = config.get(OWN_MULTI_TURN) or {}
-    return {key: bool(config.get(key, set_aside.get(key))) for key in MULTI_TURN}
+    set_aside = setting(config, OWN_MULTI_TURN) or {}
+    return {key: bool(setting(config, key, setting(set_aside, key))) for key in MULTI_TURN}
 
 
 def is_multi_turn(config: Config) -> bool:

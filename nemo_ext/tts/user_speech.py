@@ -235,7 +235,7 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
                     batch = {**batch, "audio_codes": self._silenced(batch["audio_codes"], batch)}
                 dialogue.silence = silent_step(self, batch["text"].device)
                 # Validation never ends a turn for the model, or it would hide one that cannot stop.
-                if is_validating or self.cfg.get(options.ENDS_TURNS):
+                if is_validating or options.setting(self.cfg, options.ENDS_TURNS):
                     mask, steps = batch["agent_mask"], batch["text_lens"]
                     dialogue.replies = Replies(mask, steps, dialogue.silence, self.audio_eos_id)
             return super().infer_batch(batch, max_decoder_steps, *args, **kwargs)
@@ -284,7 +284,7 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
             yield batch
 
     def _silenced(self, codes: Tensor, batch: Batch) -> Tensor:
-        if batch.get("agent_mask") is None or not self.cfg.get(options.ENDS_TURNS):
+        if batch.get("agent_mask") is None or not options.setting(self.cfg, options.ENDS_TURNS):
             return codes
         return silenced(codes, batch["agent_mask"], self._silent_frame, self.frame_stacking_factor)
 

@@ -70,6 +70,12 @@ def test_masks_and_text_lie_on_the_grid_of_steps(tmp_path, stack):
     np.testing.assert_array_equal(batch["audio_codes"][0], CODES)
 
 
+def test_a_turn_that_starts_or_ends_in_mid_step_moves_to_the_later_step_and_keeps_its_length(tmp_path):
+    turns = [("agent", start * 0.02, 0.12, "a") for start in (1, 11, 21, 31)]  # Six frames from an odd one.
+    batch = batch_of(conversation(tmp_path, turns), frame_stacking_factor=2)
+    assert steps_of(batch["agent_mask"][0]) == [1, 2, 3, 6, 7, 8, 11, 12, 13, 16, 17, 18]
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_window_of_a_conversation_gets_its_own_part_of_every_channel(tmp_path, cached):
     batch = batch_of(conversation(tmp_path, cached=cached).truncate(offset=0.6, duration=0.3))

@@ -147,6 +147,23 @@ def test_a_step_syncs_twice_whatever_the_batch_size_and_once_more_to_corrupt_pho
         assert syncs(2) == 2
 
 
+def test_a_step_logs_stocks_values_and_leaves_lightning_no_number_to_copy_to_the_device():
+    def logged(model):
+        values = {}
+        with overridden(model, "log", lambda name, value, **_: values.update({name: value})):
+            pl.seed_everything(0, verbose=False)
+            model.train().training_step(make_batch(model), 0)
+        return values
+
+    expected = logged(model := stock_model())
+    with lean_steps(model):
+        actual = logged(model)
+    assert type(expected["train/batch_size"]) is int and all(map(torch.is_tensor, actual.values()))
+    torch.testing.assert_close(
+        actual, {key: torch.as_tensor(each) for key, each in expected.items()}, check_dtype=False
+    )
+
+
 def test_a_cached_conversations_step_syncs_twice():
     model = tiny_emtts.build_model(Ours, **MULTI_TURN, **LOCAL, mask_user_on_loss=True)
     batch = {key: value for key, value in conversation(model).items() if not key.startswith("user_audio")}

@@ -1,6 +1,7 @@
 """`recompute` and `activation_budget`, against what is alive after the forward pass."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from nemo_ext.errors import InputError
 from nemo_ext.ops import activation_budget
 from tests.support import single_turn_emtts, tiny_emtts
 from tests.tts.test_lean import LOCAL, step_of
+from tests.tts.test_user_speech import conversation
 
 pytestmark = [pytest.mark.xdist_group("lean_emtts"), pytest.mark.filterwarnings("ignore:You are trying to `self.log")]
 HYBRID = {
@@ -52,13 +54,31 @@ def test_a_step_stays_within_any_budget_that_can_be_met_and_recomputes_little_mo
     def kept(*options):
         return emtts_memory.bytes_kept(configured(model, *options), batch, mixed=mixed)
 
-    kept(False)  # A model's first step has been seen to leave more alive than its later ones.
     most, least = kept(False), kept("auto", 1000)
     assert kept(True) < least < most
     assert kept("auto", round(1.1 * most)) == most
     for share in (0.3, 0.6, 0.9):
         budget = round(least + share * (most - least))
         assert budget - 0.5 * (most - least) < kept("auto", budget) <= budget
+
+
+@pytest.mark.parametrize("family", ["qwen", "hybrid", "multi-turn"])
+def test_a_step_leaves_no_activation_for_the_garbage_collector_to_free(family):
+    if family == "multi-turn":
+        model = tiny_emtts.build_model(Ours, **tiny_emtts.MULTI_TURN, mask_user_on_loss=True)
+        batch = conversation(model)
+    else:
+        model, batch = model_and_batch.__wrapped__(family)  # Its config lacks our options.
+    model.training_step(batch, 0)  # The first step compares itself with stock's.
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)  # What a collection finds goes to `gc.garbage`.
+    try:
+        model.training_step(batch, 0).backward()
+        gc.collect()
+        assert not [each.shape for each in gc.garbage if type(each) is torch.Tensor and each.requires_grad]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 @pytest.mark.parametrize("family", ["qwen", "hybrid"])

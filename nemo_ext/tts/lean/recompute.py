@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from nemo_ext.attributes import overridden
 from nemo_ext.errors import InputError
 from nemo_ext.ops.activation_budget import ActivationBudget, LayerBytes, missing_gradient_bytes
-from nemo_ext.tts.options import Config
+from nemo_ext.tts.options import Config, setting
 
 _FLOAT, _INDEX = 4, 8  # Bytes.
 _GENERATOR_STATE = 8192  # At most this many bytes stay with each recomputed layer.
@@ -26,7 +26,8 @@ _Kind = tuple[torch.Size, ...]  # The shapes of a layer's weights.
 
 
 def budget_of(config: Config) -> ActivationBudget:
-    return ActivationBudget.from_options(config.get("recompute", "auto"), config.get("activation_budget"), "model.")
+    recompute, limit = setting(config, "recompute", "auto"), setting(config, "activation_budget")
+    return ActivationBudget.from_options(recompute, limit, "model.")
 
 
 class Recomputation(ExitStack):

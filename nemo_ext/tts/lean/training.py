@@ -58,6 +58,7 @@ class LeanTraining(LeanInputs):
             overridden(self, "_step", step),
             overridden(self.model, "_lt_helper", SimpleNamespace(compute_logits=self._local_logits)),
             overridden(self.model, "forward", functools.partial(self._decode, self.model.forward)),
+            overridden(self.model, "log", functools.partial(_log_from, batch["text"].device, self.model.log)),
             self._spelled_once(batch["text"], batch["context_text_tokens"], also_read=early) as read,
         ):
             step.target_count, step.first_phoneme = read.get("target_count"), read.get("first_phoneme")
@@ -191,6 +192,13 @@ class LeanTraining(LeanInputs):
         """The mean over the last axis of `codes`. One call, since each slice of `logits` costs a whole gradient."""
         losses = self.model.cross_entropy_loss(logits.reshape(codes.numel(), -1), codes.flatten().long())
         return losses.view(codes.shape).mean(dim=-1)
+
+
+def _log_from(device: torch.device, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    """Lightning would copy a Python number to the device, and a copy waits for all the work before it."""
+    if isinstance(value, int | float):
+        value = torch.full((), value, dtype=torch.float32, device=device)
+    log(name, value, *args, **kwargs)
 
 
 def _places_within(lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
