@@ -28,7 +28,7 @@ def parse_yaml(raw: bytes, origin: str | Path) -> Any:
     check_count(len(raw), LIMITS["bytes"], "bytes", origin)
     try:
         _check_expanded_size(raw, origin)
-        return yaml.load(raw, _Loader) or {}
+        return {} if (content := yaml.load(raw, _Loader)) is None else content
     except InputError:
         raise
     except yaml.reader.ReaderError as error:

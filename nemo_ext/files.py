@@ -107,8 +107,8 @@ def _expanded_by_nemo(patterns: str) -> list[str]:
 
     try:
         return list(expand_sharded_filepaths(f"{{{patterns},}}"))
-    except ValueError:
-        raise InputError(f"there is no file {patterns}, and its brackets do not pair up; correct it.") from None
+    except ValueError:  # brackets that do not pair up are no pattern
+        return [patterns]
 
 
 @contextmanager

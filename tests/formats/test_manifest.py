@@ -151,6 +151,10 @@ def test_a_pattern_of_a_billion_files_is_refused(pattern):
         expand_paths(pattern)
 
 
+def test_a_bracket_with_no_partner_is_no_pattern():
+    assert list(map(str, expand_paths("take (1.json"))) == ["take (1.json"]
+
+
 def test_a_bad_item_of_an_array_is_named_by_its_place(folder):
     with pytest.raises(InputError, match=r"m\.json, item 2: duration is 'x'"):
         read(folder, "\n" + json.dumps([ROWS[0], ROWS[1] | {"duration": "x"}], indent=2))

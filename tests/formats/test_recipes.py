@@ -154,6 +154,12 @@ def test_a_large_recipe_keeps_the_meaning_of_its_interpolations(tmp_path):
     assert model == {"labels": list(range(3000)), "pair": [1, 2, 2]}
 
 
+@pytest.mark.parametrize("defaults", ["", "defaults: [_self_]\n"])
+@pytest.mark.parametrize(("override", "labels"), [("model.labels=[7]", [7]), ("~model.labels", None)])
+def test_a_long_list_can_be_replaced_or_deleted(tmp_path, defaults, override, labels):
+    assert model_of(tmp_path, f"{defaults}model: {{labels: {list(range(21))}}}", override).get("labels") == labels
+
+
 def test_a_long_list_is_merged_overridden_and_indexed_as_by_hydra(tmp_path):
     (tmp_path / "group").mkdir()
     (tmp_path / "group/base.yaml").write_text(f"# @package model\nshort: [1]\nlong: {list(range(50))}")

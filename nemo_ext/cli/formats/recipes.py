@@ -52,7 +52,7 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = (), *, files_read: 
             return recipe
     except InputError:
         raise
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
+    except (HydraException, OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: {_brief(error)}") from None
     raise InputError(f"{path} has no `model` section; give a NeMo recipe or a .nemo file.")
 
