@@ -1,4 +1,7 @@
-"""The `featurizer` inside `FusedMelPreprocessor`."""
+"""The `featurizer` inside `FusedMelPreprocessor`.
+
+Nothing derived from the window or the filterbank is cached, so loaded and edited values always take effect.
+"""
 
 import random
 from typing import Any, Self

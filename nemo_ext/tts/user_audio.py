@@ -1,4 +1,7 @@
-"""The audio of a multi-turn batch that stock knows nothing of, turned into codes and embeddings."""
+"""The audio of a multi-turn batch that stock knows nothing of, turned into codes and embeddings.
+
+Raw turns are encoded in one padded batch, so their last codes can differ from those that `cache-codes` writes.
+"""
 
 import functools
 

@@ -2,6 +2,9 @@
 
 The decoder may be of any family, so what a layer keeps is not worked out but counted, on the batch in hand, as the
 first layer of its kind runs. The decoder's layers go first, since they free more memory for their arithmetic.
+
+`model.activation_budget` covers all that the forward pass keeps: embeddings, layers, logits and autocast's copies of
+the weights. The backward pass needs room for the gradients and one layer besides.
 """
 
 import functools
