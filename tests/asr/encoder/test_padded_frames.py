@@ -1,5 +1,6 @@
 """The packed pass gives stock's padded frames and their gradients."""
 
+import copy
 import functools
 import random
 
@@ -97,3 +98,24 @@ def test_an_encoder_of_a_model_gives_stocks_padded_frames_unasked(held_by):
         mean = encoder(audio_signal=features.requires_grad_(), length=lengths)[0].mean(2)
         results.append((mean, torch.autograd.grad(mean.sin().sum(), features)))
     assert_same(*results)
+
+
+def test_a_second_derivative_through_padded_frames_is_stocks():
+    stock, results = stock_encoder(), []
+    features, lengths = features_for(stock, [50, 0, 19])
+    for encoder in (unmasked_copy(stock), stock):
+        loss = encoder(audio_signal=features.requires_grad_(), length=lengths)[0].sin().sum()
+        (slope,) = torch.autograd.grad(loss, features, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), list(encoder.parameters()), materialize_grads=True))
+    torch.testing.assert_close(*results, rtol=1e-7, atol=1e-6)
+
+
+@pytest.mark.usefixtures("plain_convolutions")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_under_autocast_they_are_about_as_close_to_float64_as_stocks(dtype):
+    stock = stock_encoder(torch.float32, d_model=32)
+    features, lengths = features_for(stock, [150, 90, 31])
+    exact = unmasked_step(copy.deepcopy(stock).double(), features.double(), lengths)
+    with torch.autocast("cpu", dtype):
+        ours, stocks = (unmasked_step(each, features, lengths) for each in (unmasked_copy(stock), stock))
+    assert relative_error(ours, exact) < 1.5 * relative_error(stocks, exact)
