@@ -13,11 +13,9 @@ from torch import Tensor
 from nemo_ext.asr.normalizing_module import NormalizingModule
 from nemo_ext.asr.packed_sequences import packed_features, padded_rows
 from nemo_ext.attributes import overridden
-from nemo_ext.ops.lengths import checked_lengths
+from nemo_ext.ops.arguments import checked_lengths, generator_or_global
 from nemo_ext.ops.log_mel import as_float32, log_mel
-from nemo_ext.ops.log_mel.options import LogMelOptions
-from nemo_ext.ops.log_mel.reference import spectrogram
-from nemo_ext.ops.python_rng import generator_or_global
+from nemo_ext.ops.log_mel.reference import LogMelOptions, spectrogram
 from nemo_ext.switch.checks import front_end
 from nemo_ext.switch.guard import StandsIn
 from nemo_ext.switch.watch import is_foreign

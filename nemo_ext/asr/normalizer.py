@@ -13,11 +13,10 @@ from nemo_ext.asr.preprocessor import STOCK_ARGUMENTS
 from nemo_ext.asr.preprocessor_arguments import checked_arguments
 from nemo_ext.checks import is_whole, require
 from nemo_ext.errors import InputError
+from nemo_ext.ops.arguments import checked_lengths, is_real
 from nemo_ext.ops.backend import check_backend
-from nemo_ext.ops.lengths import checked_lengths
 from nemo_ext.ops.normalize import normalize as normalize_rows
 from nemo_ext.ops.normalize.options import FIXED, NONE
-from nemo_ext.ops.option_values import is_fill
 
 # Features made elsewhere may have a window or a scale that our front end lacks.
 _FREE_TEXT = {"window", "mel_norm", "log_zero_guard_type"}
@@ -52,7 +51,7 @@ class FusedNormalizer(NormalizingModule, NeuralModule):
         if unknown := sorted(set(audio_options) - set(STOCK_ARGUMENTS)):
             raise InputError(f"FusedNormalizer has no option {', '.join(unknown)}; check the spelling.")
         require(is_whole(pad_to), "pad_to", pad_to, "a whole number")
-        require(is_fill(pad_value), "pad_value", pad_value, "a number")
+        require(is_real(pad_value), "pad_value", pad_value, "a number")
         given = audio_options | {"features": features}
         options = checked_arguments(
             {name: given[name] for name in given.keys() - _FREE_TEXT if given[name] is not None}

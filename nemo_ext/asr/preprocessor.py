@@ -16,12 +16,10 @@ from nemo_ext.asr.not_scriptable import NotScriptable
 from nemo_ext.asr.preprocessor_arguments import TAPERED_WINDOWS, arguments_for_stock
 from nemo_ext.checks import check_names
 from nemo_ext.errors import InputError
+from nemo_ext.ops.arguments import outside_reason, own_generator, plain
 from nemo_ext.ops.backend import check_backend
-from nemo_ext.ops.lengths import outside_reason
 from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.normalize.options import FIXED, fixed_statistics, kind_of
-from nemo_ext.ops.option_values import plain
-from nemo_ext.ops.python_rng import own_generator
 from nemo_ext.ops.stock_draws import must_draw_as_stock
 from nemo_ext.replacements import Options
 from nemo_ext.switch.checks import front_end

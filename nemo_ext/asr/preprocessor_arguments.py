@@ -6,7 +6,7 @@ from typing import Any
 
 from nemo_ext.checks import is_number, is_whole, require
 from nemo_ext.errors import InputError
-from nemo_ext.ops.option_values import check_switch, is_fill, is_finite, plain
+from nemo_ext.ops.arguments import check_loose_flag, is_finite, is_real, plain
 
 TAPERED_WINDOWS = ("hann", "hamming", "blackman", "bartlett")
 RECTANGULAR_WINDOWS = ("none", "None", "null", "ones", None)
@@ -29,7 +29,7 @@ _RULES: list[tuple[tuple[str, ...], Callable[[Any], bool], str]] = [
     (("lowfreq", "mag_power"), is_finite, "a number"),
     (("dither",), lambda value: value is None or is_finite(value), "a number"),
     (("nb_max_freq",), is_number, "a number"),
-    (("pad_value",), is_fill, "a number"),
+    (("pad_value",), is_real, "a number"),
     (("preemph", "highfreq", "window_size", "window_stride"), _or_unset(is_finite), "a number or null"),
     (("n_window_size", "n_window_stride", "n_fft"), _or_unset(is_whole), "a whole number or null"),
     (("nb_augmentation_prob",), lambda value: is_number(value) and 0 <= value <= 1, "a number from 0 to 1"),
@@ -53,7 +53,7 @@ def checked_arguments(given: dict[str, Any]) -> dict[str, Any]:
             if name in given:
                 require(holds(given[name]), name, given[name], expected)
     for name in _SWITCHES:
-        check_switch(name, given.get(name))
+        check_loose_flag(name, given.get(name))
     return {name: int(value) if name in _COUNTS else plain(value) for name, value in given.items()}
 
 

@@ -16,13 +16,11 @@ from nemo_ext.asr.not_scriptable import NotScriptable
 from nemo_ext.asr.packed_sequences import padded_rows
 from nemo_ext.checks import check_names, require
 from nemo_ext.errors import InputError
+from nemo_ext.ops.arguments import check_loose_flag, checked_lengths, is_real, outside_reason, own_generator, plain
 from nemo_ext.ops.backend import check_backend
-from nemo_ext.ops.lengths import checked_lengths, outside_reason
 from nemo_ext.ops.masks import apply_masks, row_means, warp
 from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings
-from nemo_ext.ops.option_values import check_switch, is_fill, plain
-from nemo_ext.ops.python_rng import own_generator
 from nemo_ext.replacements import Options
 from nemo_ext.switch.checks import spec_augment as spec_augment_checks
 from nemo_ext.switch.guard import StandsIn, argument_names, newer_arguments, refuse_newer_arguments
@@ -109,9 +107,9 @@ class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
     def check_options(cls, options: Options) -> None:
         check_names(cls.__name__, options, argument_names(FastSpecAugment))
         for name in _SWITCHES:
-            check_switch(name, options.get(name))
+            check_loose_flag(name, options.get(name))
         fill = options.get("mask_value", 0.0)
-        require(fill == "mean" or is_fill(fill), "mask_value", fill, "a number or 'mean'")
+        require(fill == "mean" or is_real(fill), "mask_value", fill, "a number or 'mean'")
         check_backend(options.get("backend", "auto"))
         own_generator(options.get("rng"))
         # The module may supply the time masks and the sampling that other options need.

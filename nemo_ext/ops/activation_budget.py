@@ -21,11 +21,11 @@ _UNITS = {"b": 1} | {
 }
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*")
 _CGROUP = Path("/sys/fs/cgroup")
-_USABLE_SHARE = 0.9  # Of the free memory. The rest is lost between the allocator's blocks.
+_USABLE_SHARE = 0.9  # of the free memory; the rest is allowed for fragmentation
 
 
 class LayerBytes(NamedTuple):
-    """What one layer keeps for the backward pass of the batch in hand."""
+    """What one layer keeps for the current batch's backward pass."""
 
     kept: int
     kept_if_recomputed: int
@@ -33,7 +33,7 @@ class LayerBytes(NamedTuple):
 
 @dataclass(frozen=True)
 class ActivationBudget:
-    """The two options, checked.
+    """The two options, validated.
 
     Attributes:
         recompute: every layer, none, or with "auto" just enough of them.
@@ -67,9 +67,9 @@ class ActivationBudget:
         """How many of `layers`, from the first, to recompute. All of them, if even that does not fit.
 
         Args:
-            other_kept: bytes that the pass will keep outside the layers. They count against either kind of budget.
-            reserve: bytes that the step has yet to allocate and that are no activations of this pass, such as
-                gradients. They count only against the device's free memory.
+            other_kept: bytes that the pass will keep outside the layers. They count with or without a `limit`.
+            reserve: other bytes that the step has yet to allocate, such as gradients. They count only without a
+                `limit`, against the device's free memory.
         """
         if self.recompute != "auto":
             return len(layers) if self.recompute else 0
@@ -95,7 +95,7 @@ def parse_bytes(name: str, value: object) -> int:
         size = int(value)
     elif (match := _SIZE.fullmatch(str(value).lower())) and match[2] in _UNITS:
         size = round(float(match[1]) * _UNITS[match[2]])
-    # No pass fits in a few hundred bytes, so such a number has lost its unit.
+    # No pass fits in a few hundred bytes, so such a number must be missing its unit.
     require(size >= 1000, name, value, "a size with its unit, such as 12MiB or 30GiB")
     return size
 
@@ -105,7 +105,7 @@ def format_bytes(count: int) -> str:
 
 
 def free_bytes(device: torch.device) -> float:
-    """What this process could still allocate on `device`, without waiting for it. Infinite where we cannot tell."""
+    """What this process could still allocate on `device`, or infinity if that is unknown. It does not sync."""
     if device.type == "cuda":
         index = torch.cuda.current_device() if device.index is None else device.index
         free, total = torch.cuda.mem_get_info(index)
@@ -120,7 +120,7 @@ def free_bytes(device: torch.device) -> float:
 
 
 def _free_in_container() -> float:
-    """Under cgroup v2's limit, which the system's figure overlooks. Cached files give way, so they count as free."""
+    """What is left of cgroup v2's limit, which /proc/meminfo ignores. The page cache can be evicted, so it is free."""
     try:
         limit = int((_CGROUP / "memory.max").read_text())
         used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))

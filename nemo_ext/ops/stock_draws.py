@@ -1,4 +1,4 @@
-"""Leaving torch's CPU generator where stock's dropouts would. The loader shuffles with it, so its position matters."""
+"""Advancing torch's CPU generator as far as stock's dropouts would, since the loader shuffles with it afterwards."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,24 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.cpu_tools.simd import inlined, kernel
+from nemo_ext.ops.numba_tools import inlined, kernel
 
 # The generator is MT19937 (Matsumoto and Nishimura, 1998). Torch saves its 32-bit words as int64, after three others.
 _WORDS, _MIDDLE, _MATRIX, _HEADER = 624, 397, 0x9908B0DF, 3
 
 
 def must_draw_as_stock(device: torch.device, backend: str) -> bool:
-    """A GPU has a generator of its own, and Triton takes CPU tensors only to stand in for one."""
+    """Only on a CPU, since a GPU has its own generator. Triton runs on CPU tensors only to simulate a GPU."""
     return device.type == "cpu" and backend != "triton"
 
 
 @contextmanager
 def in_place_of(dropouts: Sequence[int], uniforms: int = 0) -> Iterator[None]:
-    """The block draws from a stream of its own. Then the generator advances as stock's code would have advanced it.
+    """Run the `with` body on a forked random stream, then advance the generator as stock's code would have.
 
     Args:
-        dropouts: the cells of each dropout that stock would have drawn. With none, the block draws as it is.
-        uniforms: the other float32 numbers that stock would have drawn, in place of the block's.
+        dropouts: the element count of each dropout that stock would have run. If empty, nothing is forked or skipped.
+        uniforms: how many float32 uniform numbers stock would have drawn besides.
     """
     if not dropouts:
         yield
@@ -37,8 +37,8 @@ def in_place_of(dropouts: Sequence[int], uniforms: int = 0) -> Iterator[None]:
         yield
     finally:
         generator.set_state(before)
-        for_a_call, for_a_cell = _words_of_a_dropout()
-        skip(generator, for_a_call * len(dropouts) + for_a_cell * sum(dropouts) + uniforms)
+        per_call, per_element = _words_per_dropout()
+        skip(generator, per_call * len(dropouts) + per_element * sum(dropouts) + uniforms)
 
 
 def skip(generator: torch.Generator, words: int) -> None:
@@ -58,7 +58,7 @@ def _mixed(word: np.uint32, following: np.uint32) -> np.uint32:
 
 @kernel
 def _twisted(words: np.ndarray, twists: int) -> np.ndarray:
-    """Each twist is worth `_WORDS` draws. No loop reads what it has just written, so each becomes vector code."""
+    """Each twist advances by `_WORDS` draws. It is split into loops with no close dependency, which LLVM vectorises."""
     gap = _WORDS - _MIDDLE
     for _ in range(twists):
         for index in range(gap):
@@ -74,11 +74,15 @@ def _draw_words(generator: torch.Generator, count: int) -> Tensor:
 
 
 @functools.cache
-def _words_of_a_dropout() -> tuple[int, int]:
-    """For each call and for each cell. Torch takes one seed where it uses MKL, and else a double for each cell."""
+def _words_per_dropout() -> tuple[int, int]:
+    """How many words a dropout draws for each call, and for each element.
+
+    It is measured, because torch draws one seed where it uses MKL, and otherwise a double for each element.
+    """
     stream, taken = _draw_words(torch.Generator().manual_seed(0), 64).tolist(), []
     for cells in (8, 9):
         generator = torch.Generator().manual_seed(0)
         torch.empty(cells, dtype=torch.float32, device="cpu").bernoulli_(0.5, generator=generator)
         taken.append(stream.index(int(_draw_words(generator, 1))))
-    return taken[0] - 8 * (taken[1] - taken[0]), taken[1] - taken[0]
+    per_element = taken[1] - taken[0]
+    return taken[0] - 8 * per_element, per_element

@@ -25,8 +25,8 @@ class Launch(NamedTuple):
 _records: list[list[Launch]] = []
 
 
-# Annotates a pointer that may lie anywhere within a larger tensor, by an offset that changes with the batch. It is an
-# alias, since the compiler accepts only Triton's own types there, of which this one means nothing to its launcher.
+# Annotates a pointer whose alignment changes with the batch, such as a view into a larger tensor. Triton's compiler
+# accepts only its own types as annotations, so this is an alias of one that its launcher ignores.
 AnyAddress: TypeAlias = tl.dtype
 
 _STRIDE, _SPARE_BITS = tl.constexpr(dropout.STRIDE), tl.constexpr(32 - dropout.BITS)
@@ -34,10 +34,10 @@ _FIRST_FACTOR, _SECOND_FACTOR = tl.constexpr(dropout.FIRST_FACTOR), tl.constexpr
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit` that compiles nothing for a new batch shape.
+    """`triton.jit`, set up so that a new batch shape never causes a recompile.
 
-    It specialises on upper-case arguments, and on the alignment of those annotated `tl.tensor`, without which no load
-    is a vector. It does not specialise on sizes or on `AnyAddress`.
+    It specialises on upper-case arguments, and on the alignment of those annotated `tl.tensor`, which vectorised
+    loads need. It does not specialise on sizes or on `AnyAddress`.
     """
     parameters = inspect.signature(function).parameters.values()
     run_time = [each.name for each in parameters if not each.name.isupper() and each.annotation is not tl.tensor]
@@ -45,8 +45,8 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 @triton.jit
-def scramble(bits: tl.tensor) -> tl.tensor:
-    """`dropout.scramble`, of uint32."""
+def hash32(bits: tl.tensor) -> tl.tensor:
+    """`dropout.hash32`, of uint32."""
     bits = (bits ^ (bits >> 16)) * _FIRST_FACTOR
     bits = (bits ^ (bits >> 15)) * _SECOND_FACTOR
     return bits ^ (bits >> 15)
@@ -54,12 +54,12 @@ def scramble(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dropout_bits(key: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """What `dropout.survivors` compares with its threshold."""
-    return (scramble(key + column.to(tl.uint32) * _STRIDE) >> _SPARE_BITS).to(tl.int32)
+    """What `dropout.keep_mask` compares with its threshold."""
+    return (hash32(key + column.to(tl.uint32) * _STRIDE) >> _SPARE_BITS).to(tl.int32)
 
 
 def launch(kernel: Any, programs: int, outputs: tuple[Any, ...], *inputs: Any, **constants: Any) -> None:
-    """Run on the outputs' device and its current stream. The grid is flat: its other axes end at 65,535."""
+    """Run on the outputs' device and its current stream. The grid is 1-D, since other axes end at 65,535."""
     constants.setdefault("enable_fp_fusion", True)  # Triton's default differs between releases
     for record in _records:
         record.append(Launch(kernel, programs, outputs, inputs, constants))
@@ -82,4 +82,5 @@ def recorded_launches() -> Iterator[list[Launch]]:
 
 
 def blocks(size: int, block: int) -> int:
+    """How many blocks cover `size`."""
     return -(-size // block)

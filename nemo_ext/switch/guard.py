@@ -15,7 +15,7 @@ from wrapt import FunctionWrapper
 
 from nemo_ext.checks import check_names
 from nemo_ext.errors import InputError
-from nemo_ext.ops.operator import is_exporting
+from nemo_ext.ops.custom_op import is_exporting
 from nemo_ext.replacements import Options
 from nemo_ext.switch.first_call import one_thread
 from nemo_ext.switch.outcomes import inform

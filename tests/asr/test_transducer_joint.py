@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 
 from nemo_ext import FusedTransducerJoint
 from nemo_ext.errors import InputError
-from nemo_ext.ops.transducer import lattice
+from nemo_ext.ops.transducer import reference
 from tests.support.logs import nemo_log
 from tests.support.tf32 import Tf32
 from tests.support.transducer_cases import assert_same
@@ -278,8 +278,8 @@ def test_tf32_refuses_no_sound_joint():
 
 @pytest.mark.parametrize(("rounding", "factor"), [(nullcontext, 1.02), (Tf32, 1.1)])
 def test_the_check_notices_a_wrong_gradient(monkeypatch, rounding, factor):
-    gradients = lattice.Lattice.gradients
-    monkeypatch.setattr(lattice.Lattice, "gradients", lambda self: [each * factor for each in gradients(self)])
+    gradients = reference.Lattice.gradients
+    monkeypatch.setattr(reference.Lattice, "gradients", lambda self: [each * factor for each in gradients(self)])
     with rounding():
         assert "gradient" in verdict(*build(RNNTJoint))
 

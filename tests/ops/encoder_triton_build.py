@@ -14,9 +14,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 from nemo_ext.cli.measuring.report import table
+from nemo_ext.ops.packed import Variant, run_every_kernel
 from nemo_ext.ops.packed.cuda import TritonKernels, attention
 from nemo_ext.ops.packed.operands import Precision
-from nemo_ext.ops.packed.probe import Variant, run_every_kernel
 from nemo_ext.ops.triton_tools import recorded_launches
 from tests.ops.test_packed import step_launches
 from tests.ops.triton_build import build, specialization

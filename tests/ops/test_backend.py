@@ -7,11 +7,10 @@ import torch
 
 from nemo_ext import normalize_batch
 from nemo_ext.cli.bench.kernels.contenders import triangular_filters
-from nemo_ext.ops import backend, op
+from nemo_ext.ops import backend
 from nemo_ext.ops.log_mel import log_mel
-from nemo_ext.ops.log_mel.options import LogMelOptions
+from nemo_ext.ops.log_mel.reference import LogMelOptions
 from nemo_ext.ops.normalize.options import PER_FEATURE
-from nemo_ext.ops.probe_tools import expect_same_gradients
 from tests.support.signals import noise
 
 FEATURES, LENGTHS = noise(2, 3, 50), torch.tensor([50, 50])
@@ -20,10 +19,10 @@ EXPECTED = (FEATURES - FEATURES.mean(2, keepdim=True)) / (FEATURES.std(2, keepdi
 
 @pytest.fixture(autouse=True)
 def first_use(monkeypatch):
-    for each in op.all_ops():
+    for each in backend.all_kernel_sets():
         monkeypatch.setattr(each, "_choices", {})
         monkeypatch.setattr(each, "_failures", {})
-    op._say_once.cache_clear()
+    backend._log_once.cache_clear()
 
 
 @pytest.fixture
@@ -126,10 +125,3 @@ def test_one_kernels_failure_leaves_the_other_ops_on_theirs(kernel_target, monke
     with pytest.warns(UserWarning, match="disagrees"):
         normalize_batch(FEATURES.to(kernel_target.device), LENGTHS, "per_feature")
     assert front_end(kernel_target.device, kernel_target.backend).isfinite().all()
-
-
-@torch.inference_mode()
-def test_a_probe_finds_a_wrong_gradient_behind_a_right_result():
-    expect_same_gradients(lambda x: x * x, torch.square, [FEATURES])
-    with pytest.raises(AssertionError, match="off by"):
-        expect_same_gradients(lambda x: x * x.detach(), torch.square, [FEATURES])

@@ -12,9 +12,9 @@ from nemo_ext import normalize_batch
 from nemo_ext.cli.bench.kernels.contenders import triangular_filters
 from nemo_ext.cli.measuring.memory import peak_extra_bytes
 from nemo_ext.ops.log_mel import log_mel
-from nemo_ext.ops.log_mel.options import LogMelOptions
+from nemo_ext.ops.log_mel.reference import LogMelOptions
 from nemo_ext.ops.masks import apply_masks
-from nemo_ext.ops.masks.boxes import Masks
+from nemo_ext.ops.masks.reference import Masks
 from nemo_ext.ops.normalize.options import PER_FEATURE
 from tests.support.processes import ROOT, python
 from tests.support.signals import float64_log_mel, noise
@@ -114,7 +114,7 @@ def test_kernels_compile_for_avx2_where_no_cache_can_be_written(tmp_path):
         environment |= {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     script = (
         "import nemo_ext; from nemo_ext.cli.doctor.command import _backends;"
-        "from nemo_ext.ops.cpu_tools.simd import LANES;"
+        "from nemo_ext.ops.simd import LANES;"
         "print(nemo_ext.__file__, LANES, next(_backends()).status)"
     )
     assert python("-c", script, cwd=tmp_path, env=environment).stdout.split() == [

@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from nemo_ext.cli.doctor import command as doctor
-from nemo_ext.ops import op
-from nemo_ext.ops.masks import OP as MASKS
-from nemo_ext.ops.normalize import OP as NORMALIZE
+from nemo_ext.ops import backend
+from nemo_ext.ops.masks import KERNEL_SET as MASKS
+from nemo_ext.ops.normalize import KERNEL_SET as NORMALIZE
 
 
 def test_a_wrong_kernel_is_named_alone_and_numba_is_not_blamed(monkeypatch):
-    monkeypatch.setattr(op, "all_ops", lambda: [NORMALIZE, MASKS])
+    monkeypatch.setattr(backend, "all_kernel_sets", lambda: [NORMALIZE, MASKS])
     monkeypatch.setattr(NORMALIZE, "_choices", {})
     monkeypatch.setattr("nemo_ext.ops.normalize.cpu.normalize", lambda features, *_: (features, features))
     failure, rest = doctor._kernels("numba", "cpu")

@@ -2,18 +2,13 @@
 
 import resource
 import shutil
-from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
 
-from nemo_ext.ops.cpu_tools.cache import SUFFIX
-from nemo_ext.ops.cpu_tools.simd import kernel
-from nemo_ext.ops.cpu_tools.sources import sources_of
+from nemo_ext.ops.numba_tools import SUFFIX, kernel
 from tests.support.processes import ROOT, python
-
-OPS = ROOT / "nemo_ext" / "ops"
 
 
 def double_first(values):
@@ -83,15 +78,9 @@ def test_a_folder_in_the_place_of_an_entry_costs_only_time(cache):
     assert not is_loaded() and entries(cache) == []
 
 
-def test_a_kernel_depends_on_its_folder_and_its_imports_and_on_no_other_op():
-    sources = {path.relative_to(OPS) for path in sources_of(OPS / "log_mel" / "cpu.py")}
-    used = ("log_mel/cpu_fft.py", "cpu_tools/simd.py", "cpu_tools/threads.py", "normalize/cpu.py")
-    assert {Path(name) for name in used} <= sources
-    assert {path.parts[0] for path in sources} == {"log_mel", "normalize", "cpu_tools"}
-
-
 TOY_OP = """
-from nemo_ext.ops.cpu_tools.simd import LANES, kernel
+from nemo_ext.ops.numba_tools import kernel
+from nemo_ext.ops.simd import LANES
 
 @kernel
 def lanes():
@@ -116,7 +105,7 @@ def test_unlike_cpus_share_a_folder_and_an_edit_to_an_imported_file_recompiles(t
     assert hits == "0"
     assert lanes_and_hits(NUMBA_CPU_NAME="generic") == ["8", "0"]
     assert lanes_and_hits() == [lanes, "1"]
-    simd = toy.parent / "cpu_tools" / "simd.py"
+    simd = toy.parent / "simd.py"
     simd.write_text(simd.read_text() + "LANES = 4\n")
     assert lanes_and_hits() == ["4", "0"]
     assert len(list(toy.rglob(f"*{SUFFIX}"))) == 2

@@ -3,7 +3,7 @@ import torch
 
 from nemo_ext.cli.bench.kernels.contenders import triangular_filters
 from nemo_ext.ops.log_mel import log_mel
-from nemo_ext.ops.log_mel.options import LogMelOptions
+from nemo_ext.ops.log_mel.reference import LogMelOptions
 from nemo_ext.ops.normalize.options import PER_FEATURE
 from tests.support.signals import float64_log_mel, noise
 from tests.support.slow_targets import slow_in_the_interpreter

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nemo_ext.ops.masks import apply_masks, row_means, warp
-from nemo_ext.ops.masks.draws import uniforms
+from nemo_ext.ops.masks.reference import uniforms
 from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings
 from tests.support.signals import noise
@@ -27,7 +27,7 @@ def combinations(extras):
 @pytest.mark.parametrize(
     "options",
     [
-        SPANS | {"time_warp": 40},
+        SPANS | {"time_masks": 35, "time_warp": 40},
         SPANS | {"time_mask_rate": 0.013, "rect_masks": 2, "legacy_mode": True},
         SPANS | BALANCED,
         SPANS | BALANCED | {"time_masks": 40, "time_mask_rate": 0.04, "probability": 0.6, "time_warp": 40},
@@ -39,6 +39,8 @@ def combinations(extras):
     ],
 )
 def test_a_seed_gives_the_references_boxes_and_warps(target, options, strength):
+    if target.backend == "torch":
+        pytest.skip("the reference is not checked against itself")
     lengths, results = torch.tensor([1000, 100, 7, 4, 0, -3, 5000], device=target.device), []
     for backend in (target.backend, "torch"):
         torch.manual_seed(0)

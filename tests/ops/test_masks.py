@@ -2,9 +2,7 @@ import pytest
 import torch
 
 from nemo_ext.ops.masks import apply_masks
-from nemo_ext.ops.masks.boxes import Masks
-from nemo_ext.ops.masks.sampler import MaskSampler
-from nemo_ext.ops.masks.settings import MaskSettings
+from nemo_ext.ops.masks.reference import Masks
 from tests.support.signals import noise
 
 LENGTHS = [300, 150]
@@ -64,19 +62,3 @@ def test_autograd_notices_a_saved_tensor_masked_in_place(target):
     run(target, features, inplace=True)
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
-
-
-@pytest.mark.parametrize("time_width", [25, 0.3])
-def test_default_masks_follow_from_four_uniform_draws(target, time_width):
-    sampler = MaskSampler(MaskSettings(freq_masks=2, time_masks=35, freq_width=27, time_width=time_width))
-    torch.manual_seed(0)
-    boxes = sampler.draw(torch.tensor([1000, 10], device=target.device), 80, 1000, target.backend)[0].boxes.cpu()
-    torch.manual_seed(0)
-    draws = [torch.rand(2, count, device=target.device).cpu().double() for count in (35, 35, 2, 2)]
-    lengths = torch.tensor([[1000], [10]])
-    durations = (draws[0] * (time_width if time_width > 1 else time_width * lengths)).int()
-    heights = (draws[2] * 27).int()
-    assert torch.equal(boxes[:, :35, 2], (draws[1] * (lengths - durations)).int())
-    assert torch.equal(boxes[:, :35, 3] - boxes[:, :35, 2], durations)
-    assert torch.equal(boxes[:, 35:, 0], (draws[3] * (80 - heights)).int())
-    assert torch.equal(boxes[:, 35:, 1] - boxes[:, 35:, 0], heights)

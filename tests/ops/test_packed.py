@@ -9,13 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_ext.ops.packed import OP, probe
-from nemo_ext.ops.packed.convolution import BatchNormConvolution
-from nemo_ext.ops.packed.layer import Attention, Branch, FeedForward, Layer
+from nemo_ext.ops.packed import KERNEL_SET, Variant, probe
+from nemo_ext.ops.packed.layer import Attention, BatchNormConvolution, Branch, FeedForward, Layer, Product
 from nemo_ext.ops.packed.layout import Layout, Strides, Window
 from nemo_ext.ops.packed.operands import Dropout, Precision, RunningStatistics
-from nemo_ext.ops.packed.probe import Variant
-from nemo_ext.ops.packed.products import Product
 from nemo_ext.ops.packed.reference import Kernels
 from nemo_ext.ops.packed.subsampling import Subsampling
 from tests.support.interpreter import checked_accesses
@@ -36,10 +33,12 @@ MIXED = Precision(torch.float32, torch.float16, torch.bfloat16)  # what CUDA's 1
     ids=["16-mixed", "plain"],
 )
 def test_every_kernel_agrees_with_its_definition(target, variant):
+    if target == ("torch", "cpu") and variant.precision == Precision():
+        pytest.skip("the reference is not checked against itself")
     if target.backend == "numba":
         variant = variant._replace(precision=Precision())
     device = torch.device(target.device)
-    probe.check(OP.kernels(target.backend, device, Variant()), device, variant)
+    probe(KERNEL_SET.kernels(target.backend, device, Variant()), device, variant)
 
 
 @pytest.mark.parametrize("name", [name for name in vars(Kernels) if name[0] != "_" and name not in SIZES])
@@ -50,7 +49,7 @@ def test_the_probe_notices_any_one_kernel_that_is_a_tenth_off(name):
         return result
 
     with pytest.raises(AssertionError, match="off by"):
-        probe.check(type("Skewed", (Kernels,), {name: skewed})(), torch.device("cpu"), Variant())
+        probe(type("Skewed", (Kernels,), {name: skewed})(), torch.device("cpu"), Variant())
 
 
 @interpreted

@@ -8,14 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.processes import ROOT, python
-from tests.support.transducer_cases import assert_same, fused, fused_losses, make_case
+from tests.support.transducer_cases import assert_same, forward_algorithm, fused, fused_losses, make_case
 
 
 @pytest.mark.slow
 def test_every_kernel_builds_for_a100_and_h100_without_spills_and_once_for_all_sizes():
     pytest.importorskip("triton")
     built = json.loads(python("-m", "tests.ops.transducer_triton_build", env={"TRITON_INTERPRET": None}).stdout)
-    source = "".join(path.read_text() for path in ROOT.glob("nemo_ext/ops/transducer/cuda*.py"))
+    source = (ROOT / "nemo_ext/ops/transducer/cuda.py").read_text()
     names = re.findall(r"@kernel\ndef (\w+)", source)
     assert {(each["kernel"], each["chip"]) for each in built["builds"]} == {
         (n, chip) for n in names for chip in (80, 90)
@@ -83,10 +83,10 @@ def test_cuda_itself_sees_two_syncs_a_step():
     ("frames", "tokens", "device"), [(4, 6, "cpu"), pytest.param(400, 300, "cuda", marks=pytest.mark.cuda)]
 )
 def test_the_lattice_kernel_takes_a_diagonal_longer_than_its_block(frames, tokens, device, monkeypatch):
-    cuda = pytest.importorskip("nemo_ext.ops.transducer.cuda_lattice")
+    cuda = pytest.importorskip("nemo_ext.ops.transducer.cuda")
     if device == "cpu":
         if torch.cuda.is_available():
             pytest.skip("the kernels run on the real GPU instead")
         monkeypatch.setattr(cuda, "_ARC_BLOCK", 16)
     case = make_case([frames, 5], [tokens, 4], durations=(0, 1, 2))
-    assert_same(fused(case, ("triton", device)), fused(case, dtype=torch.float64))
+    assert_same(fused(case, ("triton", device)), forward_algorithm(case))

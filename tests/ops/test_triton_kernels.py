@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from nemo_ext.cli.bench.kernels.contenders import triangular_filters
-from nemo_ext.ops.log_mel.options import LogMelOptions
-from nemo_ext.ops.masks.boxes import Masks
+from nemo_ext.ops.log_mel.reference import LogMelOptions
+from nemo_ext.ops.masks.reference import Masks
 from nemo_ext.ops.normalize.options import ALL_FEATURES
 from tests.support.processes import ROOT, python
 from tests.support.signals import float64_log_mel, noise
@@ -27,8 +27,7 @@ def ahead_of_time():
 
 @pytest.mark.slow
 def test_every_kernel_builds_for_a100_and_h100_without_spills(ahead_of_time):
-    folders = [ROOT / "nemo_ext" / "ops" / op for op in ("log_mel", "normalize", "masks")]
-    sources = "".join(path.read_text() for folder in folders for path in folder.glob("cuda*.py"))
+    sources = "".join((ROOT / f"nemo_ext/ops/{op}/cuda.py").read_text() for op in ("log_mel", "normalize", "masks"))
     expected = {(name, chip) for name in re.findall(r"@kernel\ndef (\w+)", sources) for chip in SHARED_BYTES}
     assert {(build["kernel"], build["chip"]) for build in ahead_of_time["builds"]} == expected
     for build in ahead_of_time["builds"]:

@@ -22,12 +22,12 @@ def launches(batch, count):
     with recorded_launches() as recorded:
         for activation, dtype in ((RELU, torch.bfloat16), (SIGMOID, torch.float16), (TANH, torch.float32)):
             hidden, inputs = meta(count, 640, dtype=dtype), (meta(9, 640, dtype=dtype), meta(5, 640, dtype=dtype))
-            cuda.fill_hidden(hidden, *inputs, cells, HiddenLayer(activation, 0.2))
-            cuda.add_input_gradients((meta(9, 640), meta(5, 640)), hidden, *inputs, cells, HiddenLayer(activation))
+            cuda.hidden_forward(hidden, *inputs, cells, HiddenLayer(activation, 0.2))
+            cuda.hidden_backward((meta(9, 640), meta(5, 640)), hidden, *inputs, cells, HiddenLayer(activation))
         for outputs, slots, dtype in ((1032, 1, torch.float32), (8200, 5, torch.bfloat16)):
             logits, summaries = meta(count, outputs, dtype=dtype), meta(count, 3 + slots)
             cuda.summarize(summaries, logits, cells, outputs - 7, outputs - 8)
-            cuda.spread_gradients(logits, summaries, meta(count), cells, outputs - 7, outputs - 8)
+            cuda.summarize_backward(logits, summaries, meta(count), cells, outputs - 7, outputs - 8)
             settings, places = LossSettings(0, tuple(range(slots)) * (slots > 1)), meta(count, dtype=torch.int64)
             grid = SimpleNamespace(sizes=meta(batch, 3, dtype=torch.int64))
             cuda.lattice(summaries, grid, Coordinates(*[places] * 5), settings, [slots == 1] * batch).gradients()

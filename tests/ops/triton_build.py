@@ -16,9 +16,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from nemo_ext.ops.log_mel import cuda as log_mel
-from nemo_ext.ops.log_mel.options import LogMelOptions
+from nemo_ext.ops.log_mel.reference import LogMelOptions
 from nemo_ext.ops.masks import cuda as masks
-from nemo_ext.ops.masks.boxes import Masks, SpanDraws
+from nemo_ext.ops.masks.reference import Masks, SpanDraws
 from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings
 from nemo_ext.ops.normalize import cuda as normalize

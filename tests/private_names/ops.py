@@ -3,7 +3,7 @@
 NAMES = [
     ("numba.core.caching", "FunctionCache._impl"),
     ("numba.core.caching", "FunctionCache._index_key"),
-    ("nemo_ext.ops.cpu_tools.vector_math", "log._cache"),  # any of numba's dispatchers
+    ("nemo_ext.ops.simd", "log._cache"),  # any of numba's dispatchers
     ("torch", "_C"),
     ("torch", "_has_compatible_shallow_copy_type"),
     ("torch", "Tensor._version"),

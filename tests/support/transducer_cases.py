@@ -1,5 +1,6 @@
-"""Small inputs for the transducer op, and a float64 oracle that lists every alignment."""
+"""Small inputs for the transducer op, and two float64 oracles: a list of every alignment, and the forward algorithm."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -99,6 +100,35 @@ def enumerated(case, upstream=None):
         return torch.stack(losses)
 
     return results(case, losses_of, dtype=torch.float64, upstream=upstream)
+
+
+def forward_algorithm(case):
+    """For rows with too many alignments to list. Autograd gives the gradients."""
+    settings = case.settings
+    blank_steps, label_steps = settings.durations or [1], settings.durations or [0]
+
+    def loss_of(logits, frames, tokens, targets):
+        scores, timings = logits[..., : case.classes].log_softmax(-1), logits[..., case.classes :].log_softmax(-1)
+        arriving = {(0, 0): [logits.new_zeros(())]}
+        for frame, position in itertools.product(range(frames), range(tokens + 1)):
+            if (frame, position) not in arriving:
+                continue
+            alpha = torch.stack(arriving[frame, position]).logsumexp(0)
+            leaving = alpha + timings[frame, position] - settings.sigma if settings.durations else alpha[None]
+            for step, path in zip(blank_steps, leaving + scores[frame, position, settings.blank], strict=True):
+                if step:
+                    arriving.setdefault((frame + step, position), []).append(path)
+            if position < tokens:
+                for step, path in zip(label_steps, leaving + scores[frame, position, targets[position]], strict=True):
+                    if frame + step < frames:
+                        arriving.setdefault((frame + step, position + 1), []).append(path)
+        return -torch.stack(arriving[frames, tokens]).logsumexp(0)
+
+    def losses_of(leaves):
+        rows = zip(logits_of(case, leaves), case.frames.tolist(), case.tokens.tolist(), case.targets, strict=True)
+        return torch.stack([loss_of(*row) for row in rows])
+
+    return results(case, losses_of, dtype=torch.float64)
 
 
 def relative_error(actual, expected):

@@ -113,9 +113,9 @@ def test_a_module_that_differs_from_stocks_is_not_used(corpus, monkeypatch):
 
 @pytest.mark.parametrize(("feature", "op"), [("front_end", log_mel), ("spec_augment", masks), ("joint", transducer)])
 def test_stocks_module_stays_where_the_kernels_do_not_compile(corpus, monkeypatch, feature, op):
-    monkeypatch.setattr(op.OP, "_choices", {})
-    monkeypatch.setattr(op.OP, "_failures", {})
-    monkeypatch.setattr(op.OP, "_load", lambda backend: importlib.import_module("a_compiler_that_is_missing"))
+    monkeypatch.setattr(op.KERNEL_SET, "_choices", {})
+    monkeypatch.setattr(op.KERNEL_SET, "_failures", {})
+    monkeypatch.setattr(op.KERNEL_SET, "_load", lambda backend: importlib.import_module("a_compiler_that_is_missing"))
     with pytest.warns(UserWarning, match="falls back"):
         _, log = fit(model := model_of("rnnt", corpus), Accelerate(), max_steps=1)
     assert "a_compiler_that_is_missing" in verdicts(log)[feature] and feature not in our_modules(model)

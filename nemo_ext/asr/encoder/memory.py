@@ -4,8 +4,8 @@ import torch
 from nemo.collections.asr.modules import ConformerEncoder
 
 from nemo_ext.ops.activation_budget import ActivationBudget, LayerBytes
+from nemo_ext.ops.packed import Variant
 from nemo_ext.ops.packed.layout import Layout
-from nemo_ext.ops.packed.probe import Variant
 from nemo_ext.ops.packed.reference import Kernels
 
 _WIDEST = torch.float64.itemsize

@@ -17,12 +17,10 @@ from nemo_ext.asr.encoder.blocks import Seeds, describe_layer, subsampling_weigh
 from nemo_ext.asr.encoder.memory import blocks_to_recompute
 from nemo_ext.asr.encoder.padded_frames import PaddedLayout
 from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
-from nemo_ext.ops.packed import OP, choose_kernels
-from nemo_ext.ops.packed.casts import SharedCasts
-from nemo_ext.ops.packed.function import run
+from nemo_ext.ops.packed import KERNEL_SET, Variant, choose_kernels
+from nemo_ext.ops.packed.function import SharedCasts, run
 from nemo_ext.ops.packed.layout import UNLIMITED, Layout, Strides, Window
 from nemo_ext.ops.packed.operands import Precision
-from nemo_ext.ops.packed.probe import Variant
 from nemo_ext.ops.packed.reference import REFERENCE, Kernels
 from nemo_ext.ops.packed.subsampling import Subsampling
 
@@ -93,7 +91,7 @@ def unavailable_reason(encoder: ConformerEncoder, backend: str) -> str | None:
     weight, variant = encoder.pre_encode.out.weight, _variant(encoder)
     if backend != "auto" or weight.is_cpu or choose_kernels(backend, weight.device, variant) is not REFERENCE:
         return None
-    return OP.failure(backend, weight.device) or f"it has no kernels for {weight.dtype} on {weight.device.type}"
+    return KERNEL_SET.failure(backend, weight.device) or f"it has no kernels for {weight.dtype} on {weight.device.type}"
 
 
 def _variant(encoder: ConformerEncoder) -> Variant:

@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from nemo_ext.ops.packed.casts import Tensors
-from nemo_ext.ops.packed.function import Saved
+from nemo_ext.ops.packed.function import Saved, Tensors
 from nemo_ext.ops.packed.layer import Backward, Layer, Middle
 from nemo_ext.ops.packed.layout import Layout, runs, starts_of, upload
 from nemo_ext.ops.packed.reference import Kernels

@@ -12,7 +12,7 @@ from nemo_ext.asr.encoder.stock_dropouts import drawing_as_stock
 from nemo_ext.checks import check_flag, check_names
 from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
 from nemo_ext.ops.backend import check_backend
-from nemo_ext.ops.operator import is_exporting
+from nemo_ext.ops.custom_op import is_exporting
 from nemo_ext.replacements import BY_FEATURE, Options
 from nemo_ext.switch.checks import encoder as encoder_checks
 from nemo_ext.switch.guard import EXPORT, StandsIn, newer_arguments

@@ -153,14 +153,13 @@ def _kernels(backend: str, device: str) -> Iterator[Finding]:
     """Asking for a backend by name runs an op's check against the reference, and raises if it fails."""
     import torch
 
-    from nemo_ext.ops.backend import BackendError
-    from nemo_ext.ops.op import all_ops
+    from nemo_ext.ops.backend import BackendError, all_kernel_sets
 
     if obstacle := _obstacle(backend):
         yield obstacle
         return
     agreeing = []
-    for op in sorted(all_ops(), key=lambda op: op.name):
+    for op in sorted(all_kernel_sets(), key=lambda op: op.name):
         _say(f"Checking the {backend} kernels of {op.name}; the first time, they are compiled.")
         try:
             for variant in op.typical_variants:

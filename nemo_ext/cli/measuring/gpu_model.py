@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from nemo_ext.cli.measuring.tally import Launch, Tally, bytes_of
-from nemo_ext.ops.op import Op
+from nemo_ext.ops.backend import KernelSet
 
 # What an H100 sustains at these sizes, a second.
 BYTES, HALF_FLOPS, FLOAT_FLOPS = 2.6e12, 500e12, 45e12
@@ -148,7 +148,7 @@ def _triton_launches_go_to(note: Callable[[Any, Any], object]) -> Iterator[None]
     """Every op that may choose takes its Triton kernels unchecked, and none of them runs."""
     with (
         mock.patch.object(
-            Op, "kernels", lambda op, backend, *_: op.reference if backend == "torch" else op._load("triton")
+            KernelSet, "kernels", lambda op, backend, *_: op.reference if backend == "torch" else op._load("triton")
         ),
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **_: note(kernel, args)),
     ):

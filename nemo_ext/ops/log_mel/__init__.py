@@ -2,36 +2,30 @@
 
 import functools
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nemo_ext.errors import InputError
-from nemo_ext.ops.backend import KERNEL_DTYPES
-from nemo_ext.ops.lengths import checked_lengths
-from nemo_ext.ops.log_mel import probe, reference
-from nemo_ext.ops.log_mel.kernels import Kernels, Variant, load
-from nemo_ext.ops.log_mel.options import LogMelOptions
-from nemo_ext.ops.normalize.options import PER_FEATURE, check_statistics
-from nemo_ext.ops.op import Op
-from nemo_ext.ops.operator import Operator
-
-OP = Op[Kernels, Variant](
-    "log_mel",
-    reference=reference,
-    load=load,
-    probe=probe.check,
-    typical_variants=[
-        Variant(
-            LogMelOptions(dither=1e-5, normalize=PER_FEATURE), taps=400, mels=80, limits_bins=False, dtype=torch.float32
-        )
-    ],
-)
+from nemo_ext.ops.arguments import checked_lengths
+from nemo_ext.ops.backend import KERNEL_DTYPES, KernelSet, expect_close, noise
+from nemo_ext.ops.custom_op import CustomOp
+from nemo_ext.ops.log_mel import reference
+from nemo_ext.ops.log_mel.reference import Kernels, LogMelOptions
+from nemo_ext.ops.normalize.options import FIXED, PER_FEATURE, check_statistics
 
 _FULL_SCALE = {torch.int16: 2**15, torch.int32: 2**31}
 _SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 _SMALLEST_FFT = 32  # a whole SIMD tile
+
+
+class Variant(NamedTuple):
+    options: LogMelOptions
+    taps: int
+    mels: int
+    limits_bins: bool
+    dtype: torch.dtype
 
 
 def log_mel(
@@ -64,7 +58,7 @@ def log_mel(
     lengths = checked_lengths(lengths, audio)
     if audio.requires_grad:
         audio = audio.detach()
-    return _operator(audio, lengths, window, filterbank, fixed, bin_limits, dtype, backend, *options)
+    return _custom_op(audio, lengths, window, filterbank, fixed, bin_limits, dtype, backend, *options)
 
 
 def as_float32(audio: Tensor) -> Tensor:
@@ -91,7 +85,7 @@ def _run(
     if batch == 0 or options.stft_frames(samples) == 0:
         features, _ = _allocate(audio, lengths, window, filterbank, fixed, bin_limits, dtype, backend, *settings)
         return features.fill_(options.pad_value), torch.zeros_like(lengths)
-    # The kernels trust these sizes with raw pointers.
+    # The kernels use raw pointers, and check no bounds.
     if taps > options.n_fft or bins != options.n_fft // 2 + 1:
         raise InputError(f"n_fft={options.n_fft} does not fit a window of {taps} samples and filters over {bins} bins.")
     if filterbank.device != device:
@@ -103,11 +97,11 @@ def _run(
             _warn_of_rounded_audio(audio.dtype)
         audio = as_float32(audio)
     variant = Variant(options, taps, mels, limits_bins=bin_limits is not None, dtype=dtype)
-    kernels = OP.kernels(backend, device, variant, _unsupported_option(options, dtype))
+    kernels = KERNEL_SET.kernels(backend, device, variant, _unsupported_option(options, dtype))
     return kernels.log_mel(audio, lengths, window, filterbank, fixed, bin_limits, options, dtype)
 
 
-def _plain(
+def _run_reference(
     audio: Tensor,
     lengths: Tensor,
     window: Tensor,
@@ -137,7 +131,7 @@ def _unsupported_option(options: LogMelOptions, dtype: torch.dtype) -> str:
 @functools.cache
 def _warn_of_rounded_audio(dtype: torch.dtype) -> None:
     warnings.warn(
-        f"The audio reached the front end as {dtype}, which moves its features a long way. Keep audio in float32: "
+        f"The audio reached the front end as {dtype}, which changes its features greatly. Keep audio in float32: "
         "use mixed precision, or build the Trainer through NeMo's resolve_trainer_cfg.",
         stacklevel=2,
     )
@@ -156,4 +150,60 @@ _SCHEMA = (
     + ", ".join(f"{kind.__name__} {name}" for name, kind in LogMelOptions.__annotations__.items())
     + ") -> (Tensor, Tensor)"
 )
-_operator = Operator("log_mel", run=_run, plain=_plain, allocate=_allocate, schema=_SCHEMA, draws=True)
+
+
+def probe(kernels: Kernels, device: torch.device, variant: Variant) -> None:
+    """Run the real call's code path on loud noise and wide filters, where rounding errors stay small."""
+    options, taps, mels, limits_bins, dtype = variant
+    options = options._replace(dither=min(options.dither, 1e-9), pad_value=-1.0, pad_to=1, min_frames=0)
+    bins, samples = options.n_fft // 2 + 1, options.n_fft + 6 * options.hop
+    cpu = torch.device("cpu")
+    audio, lengths = noise(2, samples, device=cpu), torch.tensor([samples, samples - options.hop - 1], device=cpu)
+    window, filterbank = noise(taps, device=cpu), noise(1, mels, bins, device=cpu).abs() / (bins * taps)
+    fixed = noise(2, mels, device=cpu).exp() if options.normalize == FIXED else None
+    bin_limits = torch.tensor([bins, bins // 2], device=cpu) if limits_bins else None
+
+    def run(
+        module: Kernels, place: torch.device, precision: torch.dtype, options: LogMelOptions
+    ) -> tuple[Tensor, Tensor]:
+        return module.log_mel(
+            audio.to(place, precision),
+            lengths.to(place),
+            window.to(place, precision),
+            filterbank.to(place, precision),
+            None if fixed is None else fixed.to(place, precision),
+            None if bin_limits is None else bin_limits.to(place),
+            options,
+            dtype,
+            torch.Generator(place),
+        )
+
+    results = run(kernels, device, torch.float32, options)
+    # In float64, because a job that allows TF32 would otherwise make the reference itself inexact.
+    expected = run(reference, cpu, torch.float64, options._replace(dither=0.0))
+    for actual, truth in zip(results, expected, strict=True):
+        expect_close(actual.cpu(), truth)
+
+
+def load(backend: str) -> Kernels:
+    if backend == "numba":
+        from nemo_ext.ops.log_mel import cpu
+
+        return cpu
+    from nemo_ext.ops.log_mel import cuda
+
+    return cuda
+
+
+KERNEL_SET = KernelSet[Kernels, Variant](
+    "log_mel",
+    reference=reference,
+    load=load,
+    probe=probe,
+    typical_variants=[
+        Variant(
+            LogMelOptions(dither=1e-5, normalize=PER_FEATURE), taps=400, mels=80, limits_bins=False, dtype=torch.float32
+        )
+    ],
+)
+_custom_op = CustomOp("log_mel", run=_run, reference=_run_reference, fake=_allocate, schema=_SCHEMA, is_random=True)

@@ -1,9 +1,14 @@
 """Samples to normalized log-mel features in one numba kernel, with one frame in each SIMD lane.
 
-Threads take tasks, each a stretch of one row, and whoever finishes a row's last task normalizes the row while it is
-still in cache. No result depends on how the tasks fall. Padding is never read, and only filled.
+A task is a stretch of one row. The thread that finishes a row's last task normalizes the row while it is still in
+cache. No result depends on which thread takes which task. Padding is filled, and never read. Dither is a hash of
+each sample's position, since `torch.randn` alone would cost as much as the rest of the kernel.
+
+The FFT reads a frame of n samples as n/2 complex points, and transforms them in place by radix-4 decimation in
+frequency. Point k is the two vectors at `k * _POINT`: its real part, then its imaginary part.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,14 +16,22 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from nemo_ext.ops.cpu_tools import simd
-from nemo_ext.ops.cpu_tools.simd import LANES, at, inlined, kernel, load, splat, step, store
-from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
-from nemo_ext.ops.cpu_tools.vector_math import gaussian_pair, log
-from nemo_ext.ops.log_mel.cpu_fft import fft_tables, transform, untangle
-from nemo_ext.ops.log_mel.options import LogMelOptions, dither_seed
+from nemo_ext.ops import simd
+from nemo_ext.ops.log_mel.reference import LogMelOptions, dither_seed
 from nemo_ext.ops.normalize.cpu import normalize_row, statistics_buffer
 from nemo_ext.ops.normalize.options import NONE
+from nemo_ext.ops.numba_tools import (
+    as_team,
+    fetch_and_increment,
+    inlined,
+    kernel,
+    run_on_threads,
+    subroutine,
+    thread_count,
+)
+from nemo_ext.ops.simd import LANES, at, gaussian_pair, load, log, splat, sqrt, store
+
+_POINT = 2 * LANES
 
 _STAGED_FRAMES = 32  # dithered and pre-emphasised together: few enough for the cache, enough to share their overlap
 _FFT_POINTS_PER_THREAD = 50_000
@@ -27,13 +40,106 @@ _NO_LIMITS = np.empty(0, np.int64)
 _GOLDEN = -0x61C8864680B583EB  # 2⁶⁴/φ, which spreads the rows' noise keys apart
 
 
+@functools.cache
+def _fft_tables(n_fft: int) -> tuple[np.ndarray, np.ndarray]:
+    """exp(-2πik / n_fft) as float32 pairs, and the offset at which each output point ends up."""
+    twiddles = np.exp(-2j * np.pi * np.arange(n_fft) / n_fft).astype(np.complex64).view(np.float32)
+    span = n_fft // 2
+    digits, places = np.arange(span + 1) % span, np.zeros(span + 1, np.int64)
+    while span > 1:
+        radix = min(span, 4)
+        span //= radix
+        digits, digit = np.divmod(digits, radix)
+        places += digit * span * _POINT
+    return twiddles, places
+
+
+@inlined
+def _butterfly(points: Any, first: int, gap: int) -> tuple[Any, ...]:
+    a_re, a_im = load(points, first), load(points, first + LANES)
+    b_re, b_im = load(points, first + gap), load(points, first + gap + LANES)
+    c_re, c_im = load(points, first + 2 * gap), load(points, first + 2 * gap + LANES)
+    d_re, d_im = load(points, first + 3 * gap), load(points, first + 3 * gap + LANES)
+    even_re, even_im, odd_re, odd_im = a_re + c_re, a_im + c_im, b_re + d_re, b_im + d_im
+    left_re, left_im, right_re, right_im = a_re - c_re, a_im - c_im, b_im - d_im, d_re - b_re
+    return (
+        (even_re + odd_re, even_im + odd_im),
+        (left_re + right_re, left_im + right_im),
+        (even_re - odd_re, even_im - odd_im),
+        (left_re - right_re, left_im - right_im),
+    )
+
+
+@inlined
+def _put(points: Any, offset: int, value: tuple[Any, Any]) -> None:
+    store(points, offset, value[0])
+    store(points, offset + LANES, value[1])
+
+
+@inlined
+def _twiddled(value: tuple[Any, Any], twiddles: Any, index: int) -> tuple[Any, Any]:
+    cosine, sine = twiddles[2 * index], twiddles[2 * index + 1]
+    return value[0] * cosine - value[1] * sine, value[0] * sine + value[1] * cosine
+
+
+@subroutine
+def _fft(points: Any, n_fft: int, twiddles: Any) -> None:
+    size = n_fft // 2 * _POINT
+    span, stride = n_fft // 2, 2
+    while span > 4:
+        gap = span // 4 * _POINT
+        for block in range(0, size, 4 * gap):
+            for index in range(span // 4):
+                first, twiddle = block + index * _POINT, index * stride
+                a, b, c, d = _butterfly(points, first, gap)
+                _put(points, first, a)
+                _put(points, first + gap, _twiddled(b, twiddles, twiddle))
+                _put(points, first + 2 * gap, _twiddled(c, twiddles, 2 * twiddle))
+                _put(points, first + 3 * gap, _twiddled(d, twiddles, 3 * twiddle))
+        span, stride = span // 4, stride * 4
+    if span == 4:
+        for first in range(0, size, 4 * _POINT):
+            a, b, c, d = _butterfly(points, first, _POINT)
+            _put(points, first, a)
+            _put(points, first + _POINT, b)
+            _put(points, first + 2 * _POINT, c)
+            _put(points, first + 3 * _POINT, d)
+    else:
+        for first in range(0, size, 2 * _POINT):
+            a_re, a_im = load(points, first), load(points, first + LANES)
+            b_re, b_im = load(points, first + _POINT), load(points, first + _POINT + LANES)
+            _put(points, first, (a_re + b_re, a_im + b_im))
+            _put(points, first + _POINT, (a_re - b_re, a_im - b_im))
+
+
+@subroutine
+def _power_spectrum(points: Any, n_fft: int, twiddles: Any, places: Any, magnitude: bool, spectrum: Any) -> None:
+    """Turn the complex points into the real signal's n/2 + 1 bins, one vector each.
+
+    It writes |2X|², or |2X| with `magnitude`. The caller halves the window to cancel the 2.
+    """
+    half = n_fft // 2
+    for low in range(half // 2 + 1):
+        high = half - low
+        a_re, a_im = load(points, places[low]), load(points, places[low] + LANES)
+        b_re, b_im = load(points, places[high]), load(points, places[high] + LANES)
+        even_re, even_im = a_re + b_re, a_im - b_im
+        odd_re, odd_im = _twiddled((a_im + b_im, b_re - a_re), twiddles, low)
+        low_re, low_im, high_re, high_im = even_re + odd_re, even_im + odd_im, even_re - odd_re, even_im - odd_im
+        low_power, high_power = low_re * low_re + low_im * low_im, high_re * high_re + high_im * high_im
+        if magnitude:
+            low_power, high_power = sqrt(low_power), sqrt(high_power)
+        store(spectrum, low * LANES, low_power)
+        store(spectrum, high * LANES, high_power)
+
+
 @inlined
 def _fill(target: Any, start: int, stop: int, value: np.float32) -> None:
     for index in range(start, stop):
         target[index] = value
 
 
-@step
+@subroutine
 def _stage(
     audio: Any, length: int, first: int, count: int, preemph: float, dither: float, key: int, noisy: Any, staged: Any
 ) -> None:
@@ -62,9 +168,9 @@ def _stage(
         target[index] = source[index] - factor * source[index - 1]
 
 
-@step
+@subroutine
 def _find_bands(filterbank: Any, mels: int, bins: int, bands: Any) -> None:
-    """The range of bins that each filter weighs. Found on every call, so loaded or edited filters take effect."""
+    """The nonzero range of each filter's bins. Found on every call, so loaded or edited filters take effect."""
     for mel in range(mels):
         weights, low, high = at(filterbank, mel * bins), 0, bins
         while low + LANES <= high and _all_zero(load(weights, low)):
@@ -80,7 +186,7 @@ def _find_bands(filterbank: Any, mels: int, bins: int, bands: Any) -> None:
 
 @inlined
 def _all_zero(values: Any) -> bool:
-    return simd.total(simd.at_least(values, 0.0 - values)) == 0
+    return simd.reduce_sum(simd.clamp_min(values, 0.0 - values)) == 0
 
 
 @register_jitable
@@ -96,7 +202,7 @@ def _scratch_offsets(n_fft: int, hop: int) -> tuple[int, int, int, int, int, int
     return spectrum, tail, half_window, staged, noisy, noisy + staged_samples + slack
 
 
-@step
+@subroutine
 def _take_tasks(
     audio: np.ndarray,
     lengths: np.ndarray,
@@ -123,7 +229,7 @@ def _take_tasks(
     _, mels, frames = features.shape
     bins, taps = n_fft // 2 + 1, (len(window) + LANES - 1) // LANES * LANES
 
-    thread = simd.fetch_and_increment(at(counters, batch + 1))
+    thread = fetch_and_increment(at(counters, batch + 1))
     points = simd.aligned(at(scratch, thread * scratch.shape[1]))
     spectrum_at, tail_at, half_window_at, staged_at, noisy_at, _ = _scratch_offsets(n_fft, hop)
     spectrum, tail, half_window = at(points, spectrum_at), at(points, tail_at), at(points, half_window_at)
@@ -137,7 +243,7 @@ def _take_tasks(
 
     tasks_per_row = (frames + task_frames - 1) // task_frames
     while True:
-        row, part = divmod(simd.fetch_and_increment(at(counters, batch)), tasks_per_row)
+        row, part = divmod(fetch_and_increment(at(counters, batch)), tasks_per_row)
         if row >= batch:
             return
         length = min(max(lengths[row], 0), samples)
@@ -153,25 +259,25 @@ def _take_tasks(
                     block = at(staged, (frame - start) * hop + tap)
                     simd.store_transposed(at(points, tap * LANES), block, hop, load(half_window, tap))
                 _fill(points, taps * LANES, n_fft * LANES, np.float32(0))
-                transform(points, n_fft, at(twiddles, 0))
-                untangle(points, n_fft, at(twiddles, 0), at(places, 0), magnitude, spectrum)
+                _fft(points, n_fft, at(twiddles, 0))
+                _power_spectrum(points, n_fft, at(twiddles, 0), at(places, 0), magnitude, spectrum)
                 for mel in range(mels):
                     weights, energy = at(filterbank, mel * bins), splat(0.0)
                     for index in range(band[2 * mel], min(band[2 * mel + 1], bin_limit)):
                         energy = energy + load(spectrum, index * LANES) * weights[index]
                     if take_log:
-                        energy = simd.at_least(energy, splat(guard)) if clamp else energy + guard
+                        energy = simd.clamp_min(energy, splat(guard)) if clamp else energy + guard
                         energy = log(energy)
                     line = at(result, mel * frames + frame)
                     if frame + LANES <= frames:
                         store(line, 0, energy)
-                        simd.prefetch(line, 32)  # one stream a mel is more than the hardware follows
+                        simd.prefetch(line, 32)  # too many streams for the hardware's prefetcher
                     else:
                         store(tail, 0, energy)
                         for lane in range(frames - frame):
                             line[lane] = tail[lane]
 
-        if simd.fetch_and_increment(at(counters, row)) == tasks_per_row - 1:
+        if fetch_and_increment(at(counters, row)) == tasks_per_row - 1:
             feature_lengths[row] = valid
             if normalize == NONE:
                 for mel in range(mels):
@@ -217,7 +323,7 @@ def log_mel(
         window.contiguous().numpy(),
         filterbank.contiguous().numpy(),
         _NO_LIMITS if bin_limits is None else bin_limits.numpy(),
-        *fft_tables(n_fft),
+        *_fft_tables(n_fft),
         (n_fft, hop, options.pad, options.dropped_tail, options.normalize, task_frames),
         (options.preemph, options.dither, options.guard, options.pad_value),
         (options.power == 1, options.log, options.clamp),

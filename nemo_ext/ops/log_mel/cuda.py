@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_ext.ops.log_mel.options import LogMelOptions, dither_seed
+from nemo_ext.ops.log_mel.reference import LogMelOptions, dither_seed
 from nemo_ext.ops.normalize.cuda import normalize_into
 from nemo_ext.ops.normalize.options import NONE
 from nemo_ext.ops.triton_tools import blocks, kernel, launch
@@ -42,7 +42,7 @@ def _frame(
     DITHERS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Prepare each sample once, then store it in every frame that holds it, so the noise is not drawn a frame."""
+    """Prepare each sample once, then store it in every frame that holds it. Its noise is thus not redrawn."""
     program = tl.program_id(0).to(tl.int64)
     row, start = program // blocks_per_row, program % blocks_per_row * BLOCK
     length = tl.minimum(tl.maximum(tl.load(lengths + row), 0), samples)
@@ -74,7 +74,7 @@ def _frame(
 
 @triton.jit
 def _band(filters: tl.tensor, is_mel: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
-    """The range of bins that any of these filters weighs. Found on every call, so loaded filters take effect."""
+    """The bins in which any of these filters is nonzero. Found on every call, so loaded filters take effect."""
     lows = tl.full([filters.shape[0], BLOCK], BINS, tl.int32)
     highs = tl.zeros([filters.shape[0], BLOCK], tl.int32)
     for start in range(0, BINS, BLOCK):
@@ -165,13 +165,13 @@ def frame_audio(
         BLOCK=_SAMPLES,
         num_warps=8,
         maxnreg=64,  # Left to itself, ptxas stops at 40 registers and spills.
-        enable_fp_fusion=False,  # cuFFT then gets the very bits that stock gives it, and rounds them alike
+        enable_fp_fusion=False,  # so that cuFFT gets exactly the input that stock gives it
     )
     return frame_lengths
 
 
 def planned_count(transforms: int) -> int:
-    """Round up to one of four sizes an octave. cuFFT makes a plan for each count, and batches rarely repeat one."""
+    """Round up to one of four sizes per octave. cuFFT makes a plan for each count, and batches rarely repeat one."""
     step = max(2 ** transforms.bit_length() // 8, _FEWEST_TRANSFORMS)
     return blocks(transforms, step) * step
 
@@ -215,7 +215,7 @@ def project_to_mels(
         BLOCK_MELS=_MELS,
         BLOCK_BINS=_BINS,
         BLOCK_FRAMES=_FRAMES,
-        num_stages=1,  # the loop is a few turns long, and pipelining it costs registers
+        num_stages=1,  # the loop has few iterations, and pipelining it costs registers
     )
 
 

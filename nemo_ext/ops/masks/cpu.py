@@ -1,4 +1,4 @@
-"""Masking in numba: one pass over each line. It moves bits, so that all dtypes are alike."""
+"""Masking in numba: one pass over each line. It copies raw bits, so one kernel serves every dtype."""
 
 import functools
 from typing import Any
@@ -7,12 +7,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.cpu_tools.simd import at, fetch_and_increment, inlined, kernel, step
-from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
-from nemo_ext.ops.masks.boxes import END_BIN, END_FRAME, FIRST_BIN, FIRST_FRAME, Masks, SpanDraws
-from nemo_ext.ops.masks.reference import adjust, place_balanced, row_means, warp
+from nemo_ext.ops.masks.reference import (
+    END_BIN,
+    END_FRAME,
+    FIRST_BIN,
+    FIRST_FRAME,
+    Masks,
+    SpanDraws,
+    adjust,
+    place_balanced,
+    row_means,
+    warp,
+)
+from nemo_ext.ops.numba_tools import (
+    as_team,
+    fetch_and_increment,
+    inlined,
+    kernel,
+    run_on_threads,
+    subroutine,
+    thread_count,
+)
+from nemo_ext.ops.simd import at
 
-# Torch does the other four: a CPU has no launches to save.
+# Four of these are the reference's. Fusing them saves only launches, which a CPU does not have.
 __all__ = ["adjust", "apply_masks", "place_balanced", "place_spans", "row_means", "warp"]
 
 _BITS = {2: torch.int16, 4: torch.int32}
@@ -53,7 +71,7 @@ def _fill_box(line: Any, box: Any, length: int, value: Any) -> None:
         line[frame] = value
 
 
-@step
+@subroutine
 def _take_rows(
     features: np.ndarray,
     result: np.ndarray,

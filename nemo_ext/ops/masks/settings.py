@@ -1,10 +1,10 @@
-"""What to mask, checked once."""
+"""SpecAugment's settings, validated once."""
 
 from dataclasses import dataclass
 
 from nemo_ext.checks import check_share, check_whole
 from nemo_ext.errors import InputError
-from nemo_ext.ops.option_values import plain
+from nemo_ext.ops.arguments import plain
 
 _DEFAULT_MAX_MASKED_SHARE = 0.8
 _LARGEST_COUNT = 2**24 - 1  # the draws are float32
@@ -61,6 +61,6 @@ class MaskSettings:
 
     @property
     def box_counts(self) -> tuple[int, int, int]:
-        """Boxes for time masks, frequency masks and cutout. A balanced mask wraps around, so it comes in pieces."""
+        """How many boxes time masks, frequency masks and cutout take. A mask that wraps around needs several."""
         pieces = 2 if self.sampling == "balanced" else 1
         return pieces * self.time_masks, pieces * self.freq_masks, pieces**2 * self.rect_masks

@@ -1,30 +1,27 @@
 """Mean and variance normalization of padded feature batches."""
 
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nemo_ext.errors import InputError
-from nemo_ext.ops.backend import KERNEL_DTYPES
-from nemo_ext.ops.lengths import checked_lengths
-from nemo_ext.ops.normalize import options, probe, reference
-from nemo_ext.ops.normalize.kernels import Kernels, Variant, load
-from nemo_ext.ops.op import Op
-from nemo_ext.ops.operator import Operator, is_exporting, needs_gradient
+from nemo_ext.ops.arguments import checked_lengths
+from nemo_ext.ops.backend import KERNEL_DTYPES, KernelSet, expect_close, noise
+from nemo_ext.ops.custom_op import CustomOp, is_exporting, needs_gradient
+from nemo_ext.ops.normalize import options, reference
+from nemo_ext.ops.normalize.reference import Kernels
 
-OP = Op[Kernels, Variant](
-    "normalize",
-    reference=reference,
-    load=load,
-    probe=probe.check,
-    typical_variants=[Variant(options.PER_FEATURE, fills_padding=True, dtype=torch.float32)],
-)
+
+class Variant(NamedTuple):
+    kind: int
+    fills_padding: bool
+    dtype: torch.dtype
 
 
 def _stock_zeroes_padding() -> bool:
-    """NeMo's `per_feature` does since 3.0. The version is read, because the ops never import NeMo."""
+    """NeMo's `per_feature` zeroes padding from 3.0 on. This reads the version, because the ops never import NeMo."""
     try:
         return not metadata.version("nemo_toolkit").startswith("2.")
     except metadata.PackageNotFoundError:
@@ -85,7 +82,7 @@ def normalize(
     lengths = checked_lengths(lengths, features)
     if fixed is not None and not is_exporting():
         options.check_statistics(fixed, *features.shape[:2])
-    return _operator(features, lengths, kind, fixed, pad_value, backend)
+    return _custom_op(features, lengths, kind, fixed, pad_value, backend)
 
 
 def _run(
@@ -95,11 +92,11 @@ def _run(
         result, statistics = _allocate(features)
         return result, statistics.zero_()
     variant = Variant(kind, fills_padding=pad_value is not None, dtype=features.dtype)
-    kernels = OP.kernels(backend, features.device, variant, _unsupported_option(features))
+    kernels = KERNEL_SET.kernels(backend, features.device, variant, _unsupported_option(features))
     return kernels.normalize(features.contiguous(), lengths, kind, fixed, pad_value)
 
 
-def _plain(
+def _run_reference(
     features: Tensor, lengths: Tensor, kind: int, fixed: Tensor | None, pad_value: float | None, backend: str
 ) -> tuple[Tensor, Tensor]:
     return reference.normalize(features, lengths, kind, fixed, pad_value)
@@ -116,4 +113,30 @@ def _allocate(features: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return features.new_empty(features.shape), features.new_empty((2, *features.shape[:2]), dtype=wide)
 
 
-_operator = Operator("normalize", run=_run, plain=_plain, allocate=_allocate)
+def probe(kernels: Kernels, device: torch.device, variant: Variant) -> None:
+    kind, fills_padding, dtype = variant
+    features = (3 * noise(2, 3, 70, device=device) - 8).to(dtype)
+    fixed = noise(2, 3, device=device).exp() if kind == options.FIXED else None
+    args = (features, torch.tensor([70, 41], device=device), kind, fixed, -1.0 if fills_padding else None)
+    for actual, expected in zip(kernels.normalize(*args), reference.normalize(*args), strict=True):
+        expect_close(actual, expected)
+
+
+def load(backend: str) -> Kernels:
+    if backend == "numba":
+        from nemo_ext.ops.normalize import cpu
+
+        return cpu
+    from nemo_ext.ops.normalize import cuda
+
+    return cuda
+
+
+KERNEL_SET = KernelSet[Kernels, Variant](
+    "normalize",
+    reference=reference,
+    load=load,
+    probe=probe,
+    typical_variants=[Variant(options.PER_FEATURE, fills_padding=True, dtype=torch.float32)],
+)
+_custom_op = CustomOp("normalize", run=_run, reference=_run_reference, fake=_allocate)

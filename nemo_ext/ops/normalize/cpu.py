@@ -7,15 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.cpu_tools.simd import LANES, at, fetch_and_increment, inlined, kernel, load, splat, step, store, total
-from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
 from nemo_ext.ops.normalize.options import ALL_FEATURES, EPSILON, FIXED, PER_FEATURE
+from nemo_ext.ops.numba_tools import (
+    as_team,
+    fetch_and_increment,
+    inlined,
+    kernel,
+    run_on_threads,
+    subroutine,
+    thread_count,
+)
+from nemo_ext.ops.simd import LANES, at, load, reduce_sum, splat, store
 
 _RUN = 128 * LANES  # float32 sums this short stay accurate; they are added up in float64
 _CELLS_PER_THREAD = 50_000
 
 
-@step
+@subroutine
 def _sums(line: Any, length: int, origin: np.float32, shift: np.float32) -> tuple[float, float]:
     """Σd and Σd², where d = (x - origin) - shift."""
     first = second = 0.0
@@ -26,8 +34,8 @@ def _sums(line: Any, length: int, origin: np.float32, shift: np.float32) -> tupl
             a, b = load(line, frame) - origin - shift, load(line, frame + LANES) - origin - shift
             first_a, first_b = first_a + a, first_b + b
             second_a, second_b = second_a + a * a, second_b + b * b
-        first += total(first_a + first_b)
-        second += total(second_a + second_b)
+        first += reduce_sum(first_a + first_b)
+        second += reduce_sum(second_a + second_b)
     for frame in range(whole, length):
         rest = line[frame] - origin - shift
         first += rest
@@ -49,7 +57,7 @@ def _moments(lines: Any, count: int, stride: int, length: int) -> tuple[np.float
     return origin, shift, np.float32(math.sqrt(squares / max(cells - 1, 1)) + EPSILON)
 
 
-@step
+@subroutine
 def normalize_row(
     source: Any,
     target: Any,
@@ -62,7 +70,7 @@ def normalize_row(
     fills_padding: bool,
     pad_value: np.float32,
 ) -> None:
-    """Normalize one `[features, frames]` row; `source` may be `target`. Statistics are read if fixed, else set."""
+    """Normalize one `[features, frames]` row, in place or not. It reads fixed statistics, and writes any others."""
     origin, shift, deviation = np.float32(0), np.float32(0), np.float32(1)
     for feature in range(features):
         line, result = at(source, feature * frames), at(target, feature * frames)
@@ -87,7 +95,7 @@ def _scale(line: Any, result: Any, end: int, origin: np.float32, shift: np.float
         result[frame] = (line[frame] - origin - shift) * scale
 
 
-@step
+@subroutine
 def _take_rows(
     features: np.ndarray,
     lengths: np.ndarray,

@@ -62,7 +62,10 @@ def _normalize(
     FILLS_PADDING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`given` holds the fixed statistics, or with `MERGED_LINES` (a power of two, at least `count`) the partials."""
+    """`given` holds the fixed statistics, or for `all_features` the results of `_partial_moments`.
+
+    `MERGED_LINES` is then `count` rounded up to a power of two, and otherwise 0.
+    """
     line = tl.program_id(0).to(tl.int64)
     row = line // count
     length = tl.minimum(tl.maximum(tl.load(lengths + row), 0), frames)

@@ -55,7 +55,7 @@ def _holds_a_bool(values: Any) -> bool:
 
 
 def check_statistics(statistics: Tensor, batch: int, features: int) -> None:
-    """One value a feature, or stock's one for each feature of each row."""
+    """They need one value for each feature, or as in stock, one for each feature of each row."""
     if statistics.shape[1] not in (features, batch * features):
         raise InputError(
             f"normalize: fixed_mean and fixed_std have {statistics.shape[1]} values, but there are {features} "

@@ -1,9 +1,17 @@
 """Normalization in plain torch: the definition, and the path for autograd and export."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
 from nemo_ext.ops.normalize.options import ALL_FEATURES, EPSILON, FIXED
+
+
+class Kernels(Protocol):
+    def normalize(
+        self, features: Tensor, lengths: Tensor, kind: int, fixed: Tensor | None, pad_value: float | None
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 def normalize(

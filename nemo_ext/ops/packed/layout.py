@@ -1,4 +1,4 @@
-"""Where each frame of a batch is. It is planned on the host and uploaded in one copy, once a pass."""
+"""Where each frame of a batch is. It is planned on the host and uploaded in one copy, once for each pass."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ Lengths = TypeVar("Lengths", int, np.ndarray)
 
 UNLIMITED = 2**30
 _SHORTEST_SEGMENT = 256  # in output frames
-_CONTEXT = 2  # The output frames' worth of input that a frame can see on either side, rounded up.
+_CONTEXT = 2  # Subsampling's receptive field on either side of a frame, in output frames, rounded up.
 OFFSET_ALIGNMENT = 8  # cuBLAS's fast kernels need rows of a multiple of 16 bytes
 
 
@@ -70,12 +70,12 @@ class Layout:
     """A batch after subsampling.
 
     Attributes:
-        lengths: of the rows, on the host.
-        padded_length: of stock's batch.
+        lengths: each row's frames, on the host.
+        padded_length: the time axis of stock's padded batch.
         starts: each row's first frame, then the number of frames; flash-attention's `cu_seqlens`.
         rows: each frame's row.
         places: each frame's index among the `batch * padded_length` of stock's batch.
-        padding_places: the indices that are left.
+        padding_places: the indices of stock's padded frames.
         reported_lengths: what stock returns, which follows from the given lengths even where they are out of range.
     """
 
@@ -89,7 +89,7 @@ class Layout:
     places: Tensor
     padding_places: Tensor
     reported_lengths: Tensor
-    _blank_frames: dict[int, int] = field(default_factory=dict, init=False)
+    _bias_frames: dict[int, int] = field(default_factory=dict, init=False)
 
     @classmethod
     def plan(
@@ -140,16 +140,14 @@ class Layout:
         return -(-(self.centre + 1 + self.ahead) // OFFSET_ALIGNMENT) * OFFSET_ALIGNMENT
 
     def tails(self, left: int) -> np.ndarray:
-        """For each row, the padded frames that still see its end through a convolution that looks `left` back."""
+        """For each row, how many padded frames still see its end through a convolution that looks `left` back."""
         return np.minimum(self.padded_length - self.lengths, left)
 
-    def blank_frames(self, left: int) -> int:
-        """How many padded frames lie beyond the tails."""
-        if left not in self._blank_frames:
-            self._blank_frames[left] = (
-                len(self.lengths) * self.padded_length - self.frames - int(self.tails(left).sum())
-            )
-        return self._blank_frames[left]
+    def bias_frames(self, left: int) -> int:
+        """How many padded frames lie beyond the tails. There the convolution sees only zeros, and gives its bias."""
+        if left not in self._bias_frames:
+            self._bias_frames[left] = len(self.lengths) * self.padded_length - self.frames - int(self.tails(left).sum())
+        return self._bias_frames[left]
 
     def frames_with_tails(self, left: int) -> int:
         """The frames, and `left` slots for each row's tail."""
@@ -213,6 +211,7 @@ def _plan_piece(segments: np.ndarray, strides: Strides) -> list[np.ndarray]:
 
 
 def upload(tables: Sequence[np.ndarray], device: torch.device) -> Iterator[Tensor]:
+    """Copy integer tables to the device in one transfer."""
     joined = torch.from_numpy(np.concatenate(tables, dtype=np.int64))
     if device.type == "cuda":
         joined = joined.pin_memory()  # A copy from pageable memory may wait for the GPU's queue.

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.dropout import BITS, line_keys, survivors
+from nemo_ext.ops.dropout import BITS, keep_mask, line_keys
 
 
 class Precision(NamedTuple):
     """The dtypes that autocast would give stock. Between the products, arithmetic is at least float32.
 
     Attributes:
-        stream: of the residual stream: the weights'.
+        stream: of the residual stream, which is the weights' dtype.
         products: of matrix products and convolutions.
         attention: of attention's products, which NeMo keeps out of float16 on CUDA.
     """
@@ -50,10 +50,10 @@ class Dropout(NamedTuple):
     def at_rate(cls, rate: float, seeds: Tensor, site: int) -> "Dropout":
         return cls(seeds, site, round(rate * 2**BITS), 1 / (1 - rate) if rate < 1 else 0.0)
 
-    def survivors(self, lines: Tensor, columns: Tensor) -> Tensor:
+    def keep_mask(self, lines: Tensor, columns: Tensor) -> Tensor:
         """`[*lines.shape, len(columns)]`, true in the cells that it keeps."""
         assert self.seeds is not None
-        return survivors(line_keys(self.seeds[self.site], lines), columns, self.threshold)
+        return keep_mask(line_keys(self.seeds[self.site], lines), columns, self.threshold)
 
 
 class Epilogue(NamedTuple):
@@ -88,7 +88,7 @@ class AttentionSums(NamedTuple):
 
 
 class RunningStatistics(NamedTuple):
-    """Batch norm's buffers, and the weight that this batch gets in them."""
+    """Batch norm's buffers, and the momentum for this batch."""
 
     mean: Tensor
     variance: Tensor
@@ -97,7 +97,7 @@ class RunningStatistics(NamedTuple):
 
 
 class BatchNormGradient(NamedTuple):
-    """What carries a gradient back through batch norm.
+    """What the backward pass of batch norm needs.
 
     Attributes:
         conv_out: the norm's input.
@@ -114,3 +114,20 @@ class BatchNormGradient(NamedTuple):
 def widened(x: Tensor) -> Tensor:
     """In at least float32."""
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+class PartialSums(dict[str, Tensor]):
+    """Gradients that are sums over the frames, such as a bias's. Kernels write parts, and one launch adds them up.
+
+    Each weight has a view, `[parts, weight.numel()]`, of one buffer. A kernel must write every part.
+    """
+
+    def __init__(self, weights: dict[str, Tensor], parts: int) -> None:
+        self._sizes = [weight.numel() for weight in weights.values()]
+        like = next(iter(weights.values()))
+        self._buffer = like.new_empty(parts, sum(self._sizes), dtype=torch.promote_types(like.dtype, torch.float32))
+        super().__init__(zip(weights, self._buffer.split_with_sizes(self._sizes, 1), strict=True))
+
+    def totals(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+        """Each weight's gradient, flat."""
+        return dict(zip(self, self._buffer.sum(0).to(dtype).split_with_sizes(self._sizes), strict=True))

@@ -7,7 +7,8 @@ Batch norm's *moments* are `[2 * channels + 1]`, as `SyncBatchNorm` sends them: 
 the number of frames. Stock counts padded frames, so these do too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -25,9 +26,10 @@ from nemo_ext.ops.packed.operands import (
     RunningStatistics,
     widened,
 )
-from nemo_ext.ops.packed.reference_attention import attention_tiles
 
 aten = torch.ops.aten
+
+_QUERIES_PER_TILE = 256
 
 
 class Kernels:
@@ -38,11 +40,11 @@ class Kernels:
         return 1
 
     def attention_bytes(self, layout: Layout, heads: int) -> int:
-        """Of what `attention` keeps for its backward pass."""
+        """The size of what `attention` keeps for its backward pass."""
         return 0
 
     def conv_frames(self, layout: Layout, left: int) -> int:
-        """The most that `gated_depthwise` returns."""
+        """The most frames that `gated_depthwise` returns."""
         return len(layout.lengths) * layout.padded_length
 
     def residual_norm(
@@ -87,7 +89,7 @@ class Kernels:
     def drop(self, x: Tensor, dropout: Dropout, factor: float = 1.0) -> Tensor:
         """`factor` times dropout of `x`, whose lines are its frames."""
         if dropout.seeds is not None:
-            x = x * dropout.survivors(torch.arange(len(x), device=x.device), torch.arange(x.shape[1], device=x.device))
+            x = x * dropout.keep_mask(torch.arange(len(x), device=x.device), torch.arange(x.shape[1], device=x.device))
         return x * (factor * dropout.scale)
 
     def swish(self, x: Tensor, dropout: Dropout) -> Tensor:
@@ -109,7 +111,7 @@ class Kernels:
 
         The second result is whatever else this backend's backward pass needs. Dropout's lines are `[frames, heads]`.
         """
-        contexts = [tile.context() for tile in attention_tiles(qkv, relative, layout, heads, dropout)]
+        contexts = [tile.context() for tile in _attention_tiles(qkv, relative, layout, heads, dropout)]
         return torch.cat(contexts).to(qkv.dtype), None
 
     def attention_backward(
@@ -128,7 +130,7 @@ class Kernels:
             torch.zeros_like(widened(qkv)),
             [torch.zeros_like(widened(each)) for each in relative or ()],
         )
-        for tile in attention_tiles(qkv, relative, layout, heads, dropout):
+        for tile in _attention_tiles(qkv, relative, layout, heads, dropout):
             tile.add_gradients(grad, grad_qkv, grad_relative)
         sum_frames(grad_qkv, sums.qkv_bias)
         if relative is None:
@@ -153,8 +155,8 @@ class Kernels:
         # Every other padded frame sees only zeros, and so equals the bias.
         others = len(layout.lengths) * layout.padded_length - len(values)
         bias = torch.zeros_like(mean) if conv.bias is None else widened(conv.bias)
-        blank = [bias, torch.full_like(mean, eps).rsqrt(), mean.new_full([1], others)]
-        return conv_out, torch.cat(computed + blank).view(2, -1)
+        bias_moments = [bias, torch.full_like(mean, eps).rsqrt(), mean.new_full([1], others)]
+        return conv_out, torch.cat(computed + bias_moments).view(2, -1)
 
     def gated_depthwise_backward(
         self,
@@ -199,7 +201,7 @@ class Kernels:
         return grad_padded[..., left : left + time].mT.flatten(0, 1)[layout.places], grad_weight
 
     def merge_moments(self, parts: Tensor, eps: float, running: RunningStatistics | None) -> Tensor:
-        """The moments of all of `parts` together. They also move the `running` statistics."""
+        """The moments of all of `parts` together. It also updates the `running` statistics."""
         means, inverse_deviations, counts = split_moments(parts)
         count = counts.sum(0)
         shares = counts / count
@@ -227,9 +229,9 @@ class Kernels:
         """
         centred, normed = _batch_norm(conv_out[: len(grad)], statistics, norm)
         grad_normed, hidden = self.swish_backward(widened(grad), normed, Dropout(), None)
-        plain, weighted = grad_normed.sum(0), centred.mul_(grad_normed).sum(0)
-        _write(norm_sums, [weighted * split_moments(statistics)[1], plain])
-        return grad_normed.to(grad.dtype), hidden.to(grad.dtype), torch.cat([plain, weighted])
+        sum_dy, sum_dy_xmu = grad_normed.sum(0), centred.mul_(grad_normed).sum(0)
+        _write(norm_sums, [sum_dy_xmu * split_moments(statistics)[1], sum_dy])
+        return grad_normed.to(grad.dtype), hidden.to(grad.dtype), torch.cat([sum_dy, sum_dy_xmu])
 
     def stem(self, x: Tensor, first: Affine, second: Affine, gaps: Gaps, padding: int) -> Tensor:
         """Two strided convolutions around a ReLU: `[time, mels]` to `[time / 4, bands, channels]`.
@@ -252,7 +254,7 @@ class Kernels:
         self, grad: Tensor, x: Tensor, conv: Affine, gaps: Gaps, padding: int
     ) -> tuple[Tensor, Affine]:
         """The gradients of `x` and of `conv`."""
-        x = _rectify(x.data, gaps)  # It may be saved for a later backward pass too, to which this changes nothing.
+        x = _rectify(x.data, gaps)  # In place, which is safe for a second backward pass: it is idempotent.
         grad_x, grad_conv = strided_conv_backward(grad, x, conv, padding, True)
         return aten.threshold_backward(grad_x, x, 0), grad_conv
 
@@ -298,11 +300,11 @@ def _batch_norm(x: Tensor, statistics: Tensor, norm: Norm) -> tuple[Tensor, Tens
 
 
 def _batch_norm_backward(grad: Tensor, batch_norm: BatchNormGradient) -> Tensor:
-    """For all of `conv_out`: padded frames get a gradient too, through the statistics."""
+    """The gradient of all of `conv_out`. Padded frames get one too, through the statistics."""
     mean, inverse_deviation, count = split_moments(batch_norm.statistics)
     if batch_norm.totals is not None:
-        plain, weighted = batch_norm.totals.view(2, -1) / -count
-        own, grad = grad, torch.addcmul(plain, batch_norm.conv_out - mean, weighted * inverse_deviation.square())
+        sum_dy, sum_dy_xmu = batch_norm.totals.view(2, -1) / -count
+        own, grad = grad, torch.addcmul(sum_dy, batch_norm.conv_out - mean, sum_dy_xmu * inverse_deviation.square())
         grad[: len(own)] += own
     return grad.mul_(inverse_deviation * batch_norm.weight)
 
@@ -337,3 +339,93 @@ def strided_conv_backward(
         _as_image(grad), _as_image(x), weight, [len(weight)], *geometry, [needs_x, True, True]
     )
     return grad_x[0].permute(1, 2, 0) if needs_x else None, Affine(grad_weight.flatten(), grad_bias)
+
+
+def _attention_tiles(
+    qkv: Tensor, relative: Relative | None, layout: Layout, heads: int, dropout: Dropout
+) -> Iterator["_AttentionTile"]:
+    """The tiles in the order of the frames. An empty row has an empty tile, so that every weight gets its gradient."""
+    for start, end in pairwise(layout.host_starts):
+        for first in range(start, max(end, start + 1), _QUERIES_PER_TILE):
+            queries = slice(first, min(first + _QUERIES_PER_TILE, end))
+            keys = slice(max(first - layout.centre, start), min(queries.stop + layout.ahead, end))
+            yield _AttentionTile(qkv, relative, layout, heads, dropout, start, queries, keys)
+
+
+class _AttentionTile:
+    """Some `queries` of the row that begins at `start`, with the `keys` that they can see.
+
+    Its tensors are `[heads, frames, ...]`.
+    """
+
+    def __init__(
+        self,
+        qkv: Tensor,
+        relative: Relative | None,
+        layout: Layout,
+        heads: int,
+        dropout: Dropout,
+        start: int,
+        queries: slice,
+        keys: slice,
+    ) -> None:
+        self.layout, self.heads, self.dropout, self.start = layout, heads, dropout, start
+        self.frames, self.is_relative = (queries, keys, keys), relative is not None
+        self.queries, self.keys, self.values = map(widened, self._parts(qkv))
+        self.scale = self.keys.shape[2] ** -0.5
+        self.query_times = torch.arange(queries.start - start, queries.stop - start, device=qkv.device)[:, None]
+        self.key_times = torch.arange(keys.start - start, keys.stop - start, device=qkv.device)
+        if relative is not None:
+            self.position_queries = self.queries + relative.position_bias[:, None]
+            self.queries = self.queries + relative.content_bias[:, None]
+            self.positions = self._by_head(widened(relative.positions))
+
+    def context(self) -> Tensor:
+        return ((self._weights() * self._dropout_factors()) @ self.values).transpose(0, 1).flatten(1)
+
+    def add_gradients(self, grad_context: Tensor, grad_qkv: Tensor, grad_relative: Sequence[Tensor]) -> None:
+        grad = self._by_head(widened(grad_context[self.frames[0]]))
+        weights, factors = self._weights(), self._dropout_factors()
+        grad_weights = grad @ self.values.mT * factors
+        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(2, keepdim=True)) * self.scale
+        grad_queries, grad_keys, grad_values = self._parts(grad_qkv)
+        through_keys = grad_scores @ self.keys
+        grad_queries += through_keys
+        grad_keys += grad_scores.mT @ self.queries
+        grad_values += (weights * factors).mT @ grad
+        if self.is_relative:
+            by_offset = grad.new_zeros(*grad.shape[:2], self.layout.offsets).scatter_add_(
+                2, self._offsets(), grad_scores
+            )
+            through_positions = by_offset @ self.positions
+            grad_positions, grad_content_bias, grad_position_bias = grad_relative
+            grad_queries += through_positions
+            self._by_head(grad_positions).add_(by_offset.mT @ self.position_queries)
+            grad_content_bias += through_keys.sum(1)
+            grad_position_bias += through_positions.sum(1)
+
+    def _parts(self, qkv: Tensor) -> list[Tensor]:
+        return [self._by_head(qkv[frames].chunk(3, 1)[part]) for part, frames in enumerate(self.frames)]
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (self.heads, -1)).transpose(0, 1)
+
+    def _weights(self) -> Tensor:
+        scores = self.queries @ self.keys.mT
+        if self.is_relative:
+            scores = scores + (self.position_queries @ self.positions.mT).gather(2, self._offsets())
+        left, right, chunk = self.layout.window
+        from_chunk = self.key_times - self.query_times // chunk * chunk
+        is_masked = (from_chunk < -left) | (from_chunk >= chunk + right)
+        return (scores * self.scale).masked_fill(is_masked, -1e30).softmax(2).masked_fill(is_masked, 0)
+
+    def _offsets(self) -> Tensor:
+        offsets = (self.layout.centre + self.key_times - self.query_times).clamp(0, self.layout.offsets - 1)
+        return offsets.expand(self.heads, -1, -1)
+
+    def _dropout_factors(self) -> Tensor | float:
+        if self.dropout.seeds is None:
+            return 1.0
+        heads = torch.arange(self.heads, device=self.keys.device)[:, None]
+        lines = (self.start + self.query_times.T) * self.heads + heads
+        return self.dropout.keep_mask(lines, self.key_times).to(self.keys.dtype) * self.dropout.scale

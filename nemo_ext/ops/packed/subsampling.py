@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_ext.ops.packed.casts import Tensors
-from nemo_ext.ops.packed.function import INPUT, Saved, pop
+from nemo_ext.ops.packed.function import INPUT, Saved, Tensors, pop
 from nemo_ext.ops.packed.layout import Piece
 from nemo_ext.ops.packed.operands import Affine
 from nemo_ext.ops.packed.reference import (
@@ -33,7 +32,7 @@ class Subsampling:
 
     def forward(self, kernels: Kernels, x: Tensor, weights: Tensors, saved: Saved | None) -> Tensor:
         saved, gaps = [] if saved is None else saved, self.piece.gaps
-        kernels, first = self._serving(kernels, weights), _affine(weights, "strided0")
+        kernels, first = self._kernels_for(kernels, weights), _affine(weights, "strided0")
         if len(gaps) == 1:
             x = strided_conv(x[..., None], first, self.padding)
         for stage in range(1, len(gaps)):
@@ -53,7 +52,7 @@ class Subsampling:
     ) -> Iterator[Tensors]:
         gaps, needs_x, gradients, grad_x = self.piece.gaps, INPUT in needed, dict[str, Affine](), None
         grad = grad.new_zeros(len(x) >> len(gaps), *grad.mT.shape[1:]).index_put_((self.piece.places,), grad.mT)
-        kernels, first = self._serving(kernels, weights), _affine(weights, "strided0")
+        kernels, first = self._kernels_for(kernels, weights), _affine(weights, "strided0")
         for stage in reversed(range(1, len(gaps))):
             strided, pointwise = f"strided{stage}", f"pointwise{stage}"
             if f"{pointwise}.weight" in weights:
@@ -72,7 +71,7 @@ class Subsampling:
         named = {f"{name}.{kind}": value for name, pair in gradients.items() for kind, value in pair._asdict().items()}
         yield named if grad_x is None else named | {INPUT: grad_x.reshape(x.shape)}
 
-    def _serving(self, kernels: Kernels, weights: Tensors) -> Kernels:
+    def _kernels_for(self, kernels: Kernels, weights: Tensors) -> Kernels:
         """Convolutions that are not depthwise are matrix products, which torch does best."""
         convs = [_affine(weights, f"strided{stage}") for stage in range(len(self.piece.gaps))]
         return kernels if all(conv.weight.shape[1] == 1 and conv.bias is not None for conv in convs) else REFERENCE

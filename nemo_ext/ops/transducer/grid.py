@@ -56,14 +56,14 @@ class Grid:
         frames, target_lengths = frames.long(), target_lengths.to(device).long()
         is_token = torch.arange(width + 1, device=device) < target_lengths[:, None]
         labels = torch.nn.functional.pad(targets.to(device).long(), (0, 1)).where(is_token, blank)
-        is_foreign = is_token & ((labels < 0) | (labels >= classes) | (labels == blank))
-        host_frames, tokens, foreign = torch.stack([frames, target_lengths, is_foreign.sum(1)]).tolist()
+        is_invalid = is_token & ((labels < 0) | (labels >= classes) | (labels == blank))
+        host_frames, tokens, invalid = torch.stack([frames, target_lengths, is_invalid.sum(1)]).tolist()
         if min(host_frames + tokens, default=0) < 0 or max(tokens, default=0) > width:
             raise InputError(
                 f"lengths must be from 0 to the padded size; got {host_frames} frames and {tokens} of {width} tokens."
             )
-        if any(foreign):
-            row, place = is_foreign.nonzero()[0].tolist()
+        if any(invalid):
+            row, place = is_invalid.nonzero()[0].tolist()
             raise InputError(
                 f"token {place} of transcript {row} is {labels[row, place]}, outside the vocabulary of "
                 f"{classes - 1} tokens (blank is {blank}); use the tokenizer that the model was built with."
@@ -99,7 +99,7 @@ class Grid:
 
 
 def _tables(frames: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
-    """`sizes`, `frame_places` and `position_places`. The host makes them, since each launch would cost it more."""
+    """`sizes`, `frame_places` and `position_places`. Numpy takes less host time than launches would."""
     frames, positions = frames.astype(np.int64), positions.astype(np.int64)  # An empty batch gives floats.
     row, frame = _enumerate(frames)
     frame_places = np.stack([row, frame, starts_of(positions[row]), starts_of(positions)[row], positions[row]])

@@ -15,12 +15,12 @@ class HiddenLayer(NamedTuple):
     dropout: float = 0.0
 
     @property
-    def drop_below(self) -> int:
+    def threshold(self) -> int:
         """A unit is dropped if its `BITS` random bits are a smaller number."""
         return round(self.dropout * 2**BITS)
 
     @property
-    def survivor_scale(self) -> float:
+    def keep_scale(self) -> float:
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
 
@@ -50,7 +50,7 @@ class LossSettings(NamedTuple):
     """RNN-T (Graves, 2012), or with `durations` TDT (Xu et al., 2023), whose logits follow the tokens'.
 
     Attributes:
-        sigma: taken from each token's log-probability in TDT.
+        sigma: subtracted from each token's log-probability in TDT.
         fastemit: λ of Yu et al. (2021). The gradient through each label's arcs is 1 + λ times as large.
         reported_scale: multiplies the loss, and not its gradient.
         tolerance: the share of each row's gradient that the backward pass may skip.

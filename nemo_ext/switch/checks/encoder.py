@@ -15,7 +15,7 @@ from nemo.collections.common.parts.utils import activation_registry
 from nemo.core.classes.mixins.adapter_mixin_strategies import ResidualAddAdapterStrategy
 from torch import Tensor, nn
 
-from nemo_ext.ops.probe_tools import noise
+from nemo_ext.ops.backend import noise
 from nemo_ext.switch.checks.rounding import copy_for_comparing, expect_same, gradients, has_coarse_products
 from nemo_ext.switch.guard import stock_twin
 from nemo_ext.switch.watch import PEFT_STATE, Watch, full_name

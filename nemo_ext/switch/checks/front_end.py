@@ -6,9 +6,9 @@ import torch
 from nemo.collections.asr.parts.preprocessing.features import FilterbankFeatures
 from torch import Tensor
 
-from nemo_ext.ops.log_mel import OP
+from nemo_ext.ops.backend import noise
+from nemo_ext.ops.log_mel import KERNEL_SET
 from nemo_ext.ops.normalize.options import ALL_FEATURES, EPSILON, PER_FEATURE
-from nemo_ext.ops.probe_tools import noise
 from nemo_ext.switch.checks.rounding import has_coarse_products
 from nemo_ext.switch.guard import shallow_copy, stock_twin
 from nemo_ext.switch.watch import Watch, full_name
@@ -43,7 +43,7 @@ def unsupported_reason(module: Any, watch: Watch) -> str | None:
 
 
 def kernel_failure(module: Any, device: torch.device) -> str | None:
-    return OP.failure(module.backend, device) if module.is_switched else None
+    return KERNEL_SET.failure(module.backend, device) if module.is_switched else None
 
 
 def compare(module: Any, *, watch: Watch, device: torch.device, backend: str) -> None:

@@ -13,8 +13,8 @@ from nemo.collections.asr.losses.rnnt_pytorch import RNNTLossPytorch, TDTLossPyt
 from nemo.collections.asr.parts.numba.rnnt_loss import RNNTLossNumba, TDTLossNumba
 from torch import Tensor, nn
 
-from nemo_ext.ops.probe_tools import noise
-from nemo_ext.ops.transducer import OP
+from nemo_ext.ops.backend import noise
+from nemo_ext.ops.transducer import KERNEL_SET
 from nemo_ext.ops.transducer.settings import Floors, LossSettings
 from nemo_ext.switch.checks.rounding import copy_for_comparing, expect_same, gradients, has_coarse_products
 from nemo_ext.switch.guard import shallow_copy, stock_twin
@@ -47,7 +47,7 @@ def unsupported_reason(joint: Any, watch: Watch, loss: Any) -> str | None:
 
 
 def kernel_failure(joint: Any, device: torch.device) -> str | None:
-    return OP.failure(joint.backend, device) if joint.is_switched else None
+    return KERNEL_SET.failure(joint.backend, device) if joint.is_switched else None
 
 
 def compare(joint: Any, loss: RNNTLoss, *, watch: Watch, device: torch.device, backend: str) -> None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nemo_ext.ops.probe_tools import noise
+from nemo_ext.ops.backend import noise
 from nemo_ext.switch.guard import Module, shallow_copy
 
 _GRADIENT = "the gradient of "

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from nemo.collections.asr.parts.submodules.spectr_augment import SpecAugment, SpecCutout
 
-from nemo_ext.ops.masks import OP
+from nemo_ext.ops.backend import noise
+from nemo_ext.ops.masks import KERNEL_SET
 from nemo_ext.ops.masks.sampler import MaskSampler
-from nemo_ext.ops.probe_tools import noise
 from nemo_ext.switch.guard import shallow_copy, stock_twin
 from nemo_ext.switch.watch import Watch, full_name, is_foreign
 
@@ -40,7 +40,7 @@ def unsupported_reason(module: Any, watch: Watch) -> str | None:
 
 
 def kernel_failure(module: Any, device: torch.device) -> str | None:
-    return OP.failure(module.backend, device) if module.draws_as_stock else None
+    return KERNEL_SET.failure(module.backend, device) if module.draws_as_stock else None
 
 
 def compare(module: Any, *, watch: Watch, device: torch.device, backend: str) -> None:

@@ -119,7 +119,7 @@ class GivenMasks(torch.nn.Module):
         lines = self.starts[:, None] + times
         if x.dim() == 4:  # attention's [batch, heads, queries, keys]
             lines = lines[:, None] * x.shape[1] + torch.arange(x.shape[1], device=x.device)[:, None]
-        return x * dropout.survivors(lines, torch.arange(x.shape[-1], device=x.device)) * dropout.scale
+        return x * dropout.keep_mask(lines, torch.arange(x.shape[-1], device=x.device)) * dropout.scale
 
 
 def features_for(encoder, lengths, padding=0, seed=0):

@@ -78,7 +78,7 @@ def test_a_rate_of_one_drops_everything_as_in_stock(backend):
 def test_masks_from_a_seed_show_no_pattern_along_a_frame_between_frames_or_between_calls():
     torch.manual_seed(0)
     seeds = torch.tensor([12345, 12346])  # as alike as two can be
-    masks = (Dropout.at_rate(0.1, seeds, site).survivors(torch.arange(512), torch.arange(2048)) for site in range(2))
+    masks = (Dropout.at_rate(0.1, seeds, site).keep_mask(torch.arange(512), torch.arange(2048)) for site in range(2))
     first, second = (mask.flatten().float() - 0.9 for mask in masks)
     error = 4.5 / len(first) ** 0.5
     assert abs(first.mean()) < 0.3 * error

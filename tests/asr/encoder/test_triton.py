@@ -144,8 +144,7 @@ def test_in_bfloat16_the_position_gradient_has_no_bias(device):
 
     from nemo_ext.ops.packed.cuda import TritonKernels
     from nemo_ext.ops.packed.layout import Layout, Strides, Window
-    from nemo_ext.ops.packed.operands import AttentionSums, Dropout, Relative
-    from nemo_ext.ops.packed.sums import PartialSums
+    from nemo_ext.ops.packed.operands import AttentionSums, Dropout, PartialSums, Relative
 
     torch.manual_seed(0)
     frames, size, kernels = 128, 16, TritonKernels()

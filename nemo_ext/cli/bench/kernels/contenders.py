@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nemo_ext.ops.log_mel import log_mel
-from nemo_ext.ops.log_mel.options import LogMelOptions
+from nemo_ext.ops.log_mel.reference import LogMelOptions
 from nemo_ext.ops.masks import apply_masks, warp
 from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings

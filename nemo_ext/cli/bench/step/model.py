@@ -20,8 +20,8 @@ from nemo_ext.cli.bench.transducer.work import DURATIONS, FRAMES_A_SECOND, SIGMA
 from nemo_ext.cli.measuring import gpu_model, report
 from nemo_ext.cli.measuring.gpu_model import Trace
 from nemo_ext.cli.measuring.tally import Launch
-from nemo_ext.ops.transducer import function, tiles
-from nemo_ext.ops.transducer.sparsity import cells_that_matter
+from nemo_ext.ops.transducer import function
+from nemo_ext.ops.transducer.function import cells_that_matter
 from nemo_ext.replacements import BY_FEATURE
 from nemo_ext.switch.optimizer import fused_updates
 
@@ -179,7 +179,7 @@ def _joint(sizes: _Sizes, is_ours: bool) -> Step:
         "transcript_lengths": tokens,
     }
     leaves = [encoded, decoded, *joint.parameters()]
-    tile = tiles.TILE_VALUES["other"] * sizes.joint_values() // _REAL.joint_values()
+    tile = function.TILE_VALUES["other"] * sizes.joint_values() // _REAL.joint_values()
     if not is_ours:
         joint.loss._loss.loss = _StocksKernels.apply
 
@@ -187,7 +187,10 @@ def _joint(sizes: _Sizes, is_ours: bool) -> Step:
         return cells_that_matter(gradients, visits.zero_(), *others)  # No kernel has written them.
 
     def step() -> None:
-        with mock.patch.dict(tiles.TILE_VALUES, cpu=tile), overridden(function, "cells_that_matter", with_any_visits):
+        with (
+            mock.patch.dict(function.TILE_VALUES, cpu=tile),
+            overridden(function, "cells_that_matter", with_any_visits),
+        ):
             with gpu_model.cuda_autocast():
                 loss = joint(**batch)[0]
             torch.autograd.grad(loss, leaves)

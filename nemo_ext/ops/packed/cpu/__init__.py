@@ -1,24 +1,23 @@
-"""The kernels in numba, for float32. Norms and GLU stay torch's, which are one pass each already."""
+"""The kernels in numba, for float32. Norms and GLU stay torch's, since each is one pass already."""
 
 from nemo_ext.ops.packed.cpu import attention as attention_kernels
-from nemo_ext.ops.packed.cpu import cellwise, depthwise
-from nemo_ext.ops.packed.cpu import stem as stem_kernels
+from nemo_ext.ops.packed.cpu import convolution, elementwise
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.reference import Kernels
 
 
 class NumbaKernels(Kernels):
-    _add_branch = staticmethod(cellwise.add_branch)
+    _add_branch = staticmethod(elementwise.add_branch)
     attention_bytes = staticmethod(attention_kernels.attention_bytes)
-    drop = staticmethod(cellwise.drop)
-    swish = staticmethod(cellwise.swish)
-    swish_backward = staticmethod(cellwise.swish_backward)
+    drop = staticmethod(elementwise.drop)
+    swish = staticmethod(elementwise.swish)
+    swish_backward = staticmethod(elementwise.swish_backward)
     attention = staticmethod(attention_kernels.attention)
     attention_backward = staticmethod(attention_kernels.attention_backward)
-    _depthwise = staticmethod(depthwise.depthwise)
-    _depthwise_backward = staticmethod(depthwise.depthwise_backward)
-    stem = staticmethod(stem_kernels.stem)
-    stem_backward = staticmethod(stem_kernels.stem_backward)
+    _depthwise = staticmethod(convolution.depthwise)
+    _depthwise_backward = staticmethod(convolution.depthwise_backward)
+    stem = staticmethod(convolution.stem)
+    stem_backward = staticmethod(convolution.stem_backward)
 
     def conv_frames(self, layout: Layout, left: int) -> int:
         return layout.frames_with_tails(left)

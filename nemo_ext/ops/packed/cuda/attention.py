@@ -1,7 +1,8 @@
 """Attention within each row, as in FlashAttention (Dao et al., 2022): the scores exist only a tile at a time.
 
 The relative term is one batched product, `[heads, queries, offsets]`, which a kernel reads at `centre + key - query`.
-Nothing is shifted. Where that product would be large, the queries go a `Span` at a time.
+Nothing is shifted, and under limited context only the visible offsets are computed. Where that product would be large,
+the queries go a `Span` at a time.
 """
 
 import bisect
@@ -14,13 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_ext.ops.packed.cuda.common import dot, drop, has_tensor_cores, load, narrow, power_of_two, store
+from nemo_ext.ops.packed.cuda.common import dot, drop, has_tensor_cores, load, power_of_two, round_to, store
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.operands import Dropout, Relative
 from nemo_ext.ops.triton_tools import AnyAddress, blocks, kernel, launch
 
 SPAN_CELLS = 2**28
-_HIDDEN = tl.constexpr(float("-inf"))
+_NEG_INF = tl.constexpr(float("-inf"))
 _LOWEST = tl.constexpr(-1e30)  # in place of -inf, whose difference from itself is NaN
 
 
@@ -56,13 +57,13 @@ def load_queries(
     queries = tl.load(pointer, mask, 0)
     if content_bias is not None:
         unit = tl.arange(0, UNITS)[None, :]
-        queries = narrow(queries.to(tl.float32) + load(content_bias + head * SIZE + unit, unit < SIZE), queries.dtype)
+        queries = round_to(queries.to(tl.float32) + load(content_bias + head * SIZE + unit, unit < SIZE), queries.dtype)
     return queries
 
 
 @triton.jit
 def visible_keys(query: tl.tensor, length: tl.tensor, left: tl.tensor, right: tl.tensor, chunk: tl.tensor) -> tuple:
-    """The first key that each query sees, and the first that it no longer does."""
+    """The half-open range of keys that each query sees."""
     chunk_start = query // chunk * chunk
     return tl.maximum(chunk_start - left, 0), tl.minimum(chunk_start + chunk + right, length)
 
@@ -73,13 +74,13 @@ def scaled_scores(
 ) -> tl.tensor:
     if by_offset is not None:
         content += load(by_offset + cells, is_visible)
-    return tl.where(is_visible, content * SIZE**-0.5, _HIDDEN)
+    return tl.where(is_visible, content * SIZE**-0.5, _NEG_INF)
 
 
 @kernel
 def _attention(
     context: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     qkv: tl.tensor,
     by_offset: tl.tensor,
     content_bias: tl.tensor,
@@ -100,15 +101,15 @@ def _attention(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     UNITS: tl.constexpr,
-    OWN: tl.constexpr,
-    OTHERS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """A program takes `OWN` queries of one head, and goes through their keys `OTHERS` at a time."""
-    head, start, length, first_query = find_tile(starts, first_row, row_tiles, HEADS, OWN)
-    if (first_query >= tl.minimum(length, span_end - start)) | (start + first_query + OWN <= span_start):
+    """A program takes `BLOCK_M` queries of one head, and goes through their keys `BLOCK_N` at a time."""
+    head, start, length, first_query = find_tile(starts, first_row, row_tiles, HEADS, BLOCK_M)
+    if (first_query >= tl.minimum(length, span_end - start)) | (start + first_query + BLOCK_M <= span_start):
         return
     WIDTH: tl.constexpr = HEADS * SIZE
-    query = first_query + tl.arange(0, OWN)
+    query = first_query + tl.arange(0, BLOCK_M)
     frame = start + query
     is_query = (query < length) & (frame >= span_start) & (frame < span_end)
     cells, is_unit = head_cells(start, query, head, 3 * WIDTH, SIZE, UNITS)
@@ -117,10 +118,10 @@ def _attention(
     line = frame * HEADS + head
     offset_of_key_0 = ((span_end - span_start) * head + frame - span_start) * offsets + centre - query
 
-    peak, total = tl.full([OWN], _LOWEST, tl.float32), tl.full([OWN], 0, tl.float32)
-    result = tl.full([OWN, UNITS], 0, tl.float32)
-    for key_start in range(tl.min(first_key), tl.max(end_key), OTHERS):
-        key = key_start + tl.arange(0, OTHERS)
+    peak, total = tl.full([BLOCK_M], _LOWEST, tl.float32), tl.full([BLOCK_M], 0, tl.float32)
+    result = tl.full([BLOCK_M, UNITS], 0, tl.float32)
+    for key_start in range(tl.min(first_key), tl.max(end_key), BLOCK_N):
+        key = key_start + tl.arange(0, BLOCK_N)
         key_cells, _ = head_cells(start, key, head, 3 * WIDTH, SIZE, UNITS)
         is_key = (key < length)[:, None] & is_unit
         content = dot(queries, tl.trans(tl.load(qkv + WIDTH + key_cells, is_key, 0)))
@@ -131,11 +132,11 @@ def _attention(
         peak, total = higher, total * decay + tl.sum(weights, 1)
         weights = drop(weights, seeds, site, threshold, scale, line[:, None], key[None, :])
         values = tl.load(qkv + 2 * WIDTH + key_cells, is_key, 0)
-        result = result * decay[:, None] + dot(narrow(weights, values.dtype), values)
+        result = result * decay[:, None] + dot(round_to(weights, values.dtype), values)
     total = tl.where(total == 0, 1, total)  # A query may see no key.
     cells, _ = head_cells(start, query, head, WIDTH, SIZE, UNITS)
     store(context + cells, result / total[:, None], is_query[:, None] & is_unit)
-    tl.store(log_totals + line, peak + tl.log(total), is_query)
+    tl.store(lse + line, peak + tl.log(total), is_query)
 
 
 class Span(NamedTuple):
@@ -148,7 +149,7 @@ class Span(NamedTuple):
 
     def grid(self, layout: Layout, tile: dict[str, int]) -> tuple[int, tuple[object, ...]]:
         """The number of programs, and the kernels' arguments from `starts` to `chunk`."""
-        row_tiles = blocks(layout.longest, tile["OWN"])
+        row_tiles = blocks(layout.longest, tile["BLOCK_M"])
         where = (layout.starts, self.first_row, row_tiles, self.start, self.end)
         return self.rows * tile["HEADS"] * row_tiles, (*where, layout.offsets, layout.centre, *layout.window)
 
@@ -167,23 +168,23 @@ def spans(layout: Layout, heads: int, is_relative: bool) -> Iterator[Span]:
 
 @functools.cache
 def attention_tile(heads: int, width: int, dtype: torch.dtype, device: torch.device) -> dict[str, int]:
-    """As large as the registers allow."""
+    """The kernels' compile-time sizes. The blocks are as large as the registers allow."""
     size = width // heads
     units = max(power_of_two(size), 16)
     if not has_tensor_cores(device):
-        own, others, warps = 16, 16, 8
+        block_m, block_n, warps = 16, 16, 8
     elif units * dtype.itemsize <= 64:
-        own, others, warps = 64, 64, 8
+        block_m, block_n, warps = 64, 64, 8
     elif dtype == torch.float32 or units > 128:
-        own, others, warps = 32, 16, 8 if units > 64 else 4
+        block_m, block_n, warps = 32, 16, 8 if units > 64 else 4
     else:
-        own, others, warps = 64, 32, 8 if units > 64 else 4
+        block_m, block_n, warps = 64, 32, 8 if units > 64 else 4
     return {
         "HEADS": heads,
         "SIZE": size,
         "UNITS": units,
-        "OWN": own,
-        "OTHERS": others,
+        "BLOCK_M": block_m,
+        "BLOCK_N": block_n,
         "num_warps": warps,
         "num_stages": 2,
     }

@@ -23,7 +23,7 @@ from nemo_ext.ops.packed.cuda.common import (
     dot,
     drop,
     load,
-    narrow,
+    round_to,
     store,
     sums_shape,
     tile_position,
@@ -41,7 +41,7 @@ def _query_gradients(
     grad_by_offset: tl.tensor,
     deltas: tl.tensor,
     grad: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     qkv: tl.tensor,
     by_offset: tl.tensor,
     content_bias: tl.tensor,
@@ -62,19 +62,19 @@ def _query_gradients(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     UNITS: tl.constexpr,
-    OWN: tl.constexpr,
-    OTHERS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """A first sweep of the keys finds each query's delta, the sum of its weights times their gradients.
 
-    FlashAttention takes delta from the stored context instead. In half precision that is biased, and the bias gathers
-    in the positions' gradient until training diverges.
+    FlashAttention takes delta from the stored context instead. In half precision that is biased, and the bias builds
+    up in the positions' gradient until training diverges.
     """
-    head, start, length, first_query = find_tile(starts, first_row, row_tiles, HEADS, OWN)
-    if (first_query >= tl.minimum(length, span_end - start)) | (start + first_query + OWN <= span_start):
+    head, start, length, first_query = find_tile(starts, first_row, row_tiles, HEADS, BLOCK_M)
+    if (first_query >= tl.minimum(length, span_end - start)) | (start + first_query + BLOCK_M <= span_start):
         return
     WIDTH: tl.constexpr = HEADS * SIZE
-    query = first_query + tl.arange(0, OWN)
+    query = first_query + tl.arange(0, BLOCK_M)
     frame = start + query
     is_query = (query < length) & (frame >= span_start) & (frame < span_end)
     cells, is_unit = head_cells(start, query, head, WIDTH, SIZE, UNITS)
@@ -83,39 +83,39 @@ def _query_gradients(
     queries = load_queries(qkv + cells, is_query[:, None] & is_unit, content_bias, head, SIZE, UNITS)
     first_key, end_key = visible_keys(query, length, left, right, chunk)
     line = frame * HEADS + head
-    log_total = load(log_totals + line, is_query)
+    query_lse = load(lse + line, is_query)
     aligned_offsets = offsets // _ALIGNMENT * _ALIGNMENT  # the same number, but now the compiler can store vectors
     first_offset = ((span_end - span_start) * head + frame - span_start) * aligned_offsets
     offset_of_key_0 = first_offset + centre - query
 
     if by_offset is not None:
-        for offset_start in range(0, aligned_offsets, OTHERS):
-            offset = offset_start + tl.arange(0, OTHERS)[None, :]
-            zeros = tl.full([OWN, OTHERS], 0, tl.float32)
+        for offset_start in range(0, aligned_offsets, BLOCK_N):
+            offset = offset_start + tl.arange(0, BLOCK_N)[None, :]
+            zeros = tl.full([BLOCK_M, BLOCK_N], 0, tl.float32)
             store(
                 grad_by_offset + first_offset[:, None] + offset, zeros, is_query[:, None] & (offset < aligned_offsets)
             )
         tl.debug_barrier()  # Other threads overwrite these zeros.
 
-    delta, grad_queries = tl.full([OWN], 0, tl.float32), tl.full([OWN, UNITS], 0, tl.float32)
-    total = tl.full([OWN], 0, tl.float32)
+    delta, grad_queries = tl.full([BLOCK_M], 0, tl.float32), tl.full([BLOCK_M, UNITS], 0, tl.float32)
+    total = tl.full([BLOCK_M], 0, tl.float32)
     for sweep in tl.static_range(2):
-        for key_start in range(tl.min(first_key), tl.max(end_key), OTHERS):
-            key = key_start + tl.arange(0, OTHERS)
+        for key_start in range(tl.min(first_key), tl.max(end_key), BLOCK_N):
+            key = key_start + tl.arange(0, BLOCK_N)
             key_cells, _ = head_cells(start, key, head, 3 * WIDTH, SIZE, UNITS)
             is_key = (key < length)[:, None] & is_unit
             keys, values = tl.load(qkv + WIDTH + key_cells, is_key, 0), tl.load(qkv + 2 * WIDTH + key_cells, is_key, 0)
             is_visible = is_query[:, None] & (key[None, :] >= first_key[:, None]) & (key[None, :] < end_key[:, None])
             offset_cells = offset_of_key_0[:, None] + key[None, :]
             scores = scaled_scores(dot(queries, tl.trans(keys)), by_offset, offset_cells, is_visible, SIZE)
-            weights = tl.exp(scores - log_total[:, None])
+            weights = tl.exp(scores - query_lse[:, None])
             grad_dropped = dot(grad_context, tl.trans(values))
             grad_weights = drop(grad_dropped, seeds, site, threshold, scale, line[:, None], key[None, :])
             if sweep == 0:
                 delta += tl.sum(weights * grad_weights, 1)
                 total += tl.sum(weights, 1)
             else:
-                grad_scores = narrow(weights * (grad_weights - delta[:, None]) * SIZE**-0.5, keys.dtype)
+                grad_scores = round_to(weights * (grad_weights - delta[:, None]) * SIZE**-0.5, keys.dtype)
                 grad_queries += dot(grad_scores, keys)
                 if by_offset is not None:
                     tl.store(grad_by_offset + offset_cells, grad_scores, is_visible)
@@ -130,7 +130,7 @@ def _key_gradients(
     grad_qkv: tl.tensor,
     deltas: tl.tensor,
     grad: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     qkv: tl.tensor,
     by_offset: tl.tensor,
     content_bias: tl.tensor,
@@ -151,15 +151,15 @@ def _key_gradients(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     UNITS: tl.constexpr,
-    OWN: tl.constexpr,
-    OTHERS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """A program takes `OWN` keys of one head, so its tiles of scores are `[keys, queries]`."""
-    head, start, length, first_own = find_tile(starts, first_row, row_tiles, HEADS, OWN)
-    if first_own >= length:
+    """A program takes `BLOCK_M` keys of one head, so its tiles of scores are `[keys, queries]`."""
+    head, start, length, block_start = find_tile(starts, first_row, row_tiles, HEADS, BLOCK_M)
+    if block_start >= length:
         return
     WIDTH: tl.constexpr = HEADS * SIZE
-    key = first_own + tl.arange(0, OWN)
+    key = block_start + tl.arange(0, BLOCK_M)
     key_cells, is_unit = head_cells(start, key, head, 3 * WIDTH, SIZE, UNITS)
     is_key = (key < length)[:, None] & is_unit
     keys, values = tl.load(qkv + WIDTH + key_cells, is_key, 0), tl.load(qkv + 2 * WIDTH + key_cells, is_key, 0)
@@ -168,10 +168,10 @@ def _key_gradients(
     grad_keys = load(grad_qkv + WIDTH + key_cells, is_carried)
     grad_values = load(grad_qkv + 2 * WIDTH + key_cells, is_carried)
 
-    first_query = tl.maximum(first_own - right - chunk + 1, tl.maximum(span_start - start, 0)).to(tl.int32)
-    end_query = tl.minimum(first_own + OWN + left + chunk - 1, tl.minimum(span_end - start, length)).to(tl.int32)
-    for query_start in range(first_query, end_query, OTHERS):
-        query = query_start + tl.arange(0, OTHERS)
+    first_query = tl.maximum(block_start - right - chunk + 1, tl.maximum(span_start - start, 0)).to(tl.int32)
+    end_query = tl.minimum(block_start + BLOCK_M + left + chunk - 1, tl.minimum(span_end - start, length)).to(tl.int32)
+    for query_start in range(first_query, end_query, BLOCK_N):
+        query = query_start + tl.arange(0, BLOCK_N)
         frame, is_query = start + query, query < end_query
         cells, _ = head_cells(start, query, head, WIDTH, SIZE, UNITS)
         grad_context = tl.load(grad + cells, is_query[:, None] & is_unit, 0)
@@ -182,11 +182,11 @@ def _key_gradients(
         offset_of_key_0 = ((span_end - span_start) * head + frame - span_start) * offsets + centre - query
         offset_cells, line = offset_of_key_0[None, :] + key[:, None], frame * HEADS + head
         scores = scaled_scores(dot(keys, tl.trans(queries)), by_offset, offset_cells, is_visible, SIZE)
-        weights = tl.exp(scores - load(log_totals + line, is_query)[None, :])
+        weights = tl.exp(scores - load(lse + line, is_query)[None, :])
         dropped = drop(weights, seeds, site, threshold, scale, line[None, :], key[:, None])
-        grad_values += dot(narrow(dropped, values.dtype), grad_context)
+        grad_values += dot(round_to(dropped, values.dtype), grad_context)
         grad_scores = dropped * dot(values, tl.trans(grad_context)) - weights * load(deltas + line, is_query)[None, :]
-        grad_keys += dot(narrow(grad_scores * SIZE**-0.5, keys.dtype), queries)
+        grad_keys += dot(round_to(grad_scores * SIZE**-0.5, keys.dtype), queries)
     store(grad_qkv + WIDTH + key_cells, grad_keys, is_key)
     store(grad_qkv + 2 * WIDTH + key_cells, grad_values, is_key)
 
@@ -205,7 +205,7 @@ def _bias_gradients(
     FRAMES: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    """It also adds the queries' gradient `through_positions` to that through the keys."""
+    """Sum the biases' gradients over the frames, and add `through_positions` to the queries' gradient."""
     part, units = tile_position(WIDTH, UNITS)
     unit, is_unit = units[None, :], units < WIDTH
     content_total = tl.full([FRAMES, UNITS], 0, tl.float32)

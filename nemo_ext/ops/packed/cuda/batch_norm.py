@@ -9,7 +9,7 @@ from nemo_ext.ops.packed.cuda.common import column_tile, load, store, sums_shape
 from nemo_ext.ops.packed.operands import Affine, Norm, RunningStatistics
 from nemo_ext.ops.triton_tools import AnyAddress, blocks, kernel, launch
 
-_MERGED_UNITS, _MERGED_CELLS = 16, 1024  # Few channels, since the programs are one for each block of channels.
+_MERGED_UNITS, _MERGED_CELLS = 16, 1024  # Small blocks, since each block of channels gets just one program.
 
 
 @triton.jit
@@ -120,8 +120,8 @@ def _norm_swish_backward(
     part, units = tile_position(WIDTH, UNITS)
     unit, is_unit = units[None, :], units < WIDTH
     mean, gain, shift = _norm_terms(statistics, weight, bias, unit, WIDTH)
-    plain = tl.full([FRAMES, UNITS], 0, tl.float32)
-    weighted = plain
+    sum_dy = tl.full([FRAMES, UNITS], 0, tl.float32)
+    sum_dy_xmu = sum_dy
     for start in range(part * FRAMES, frames, parts * FRAMES):
         frame = (start + tl.arange(0, FRAMES).to(tl.int64))[:, None]
         cell, mask = frame * WIDTH + unit, (frame < frames) & (unit < WIDTH)
@@ -130,13 +130,13 @@ def _norm_swish_backward(
         gradient = load(grad + cell, mask) * slope
         store(hidden + cell, value, mask)
         store(grad_normed + cell, gradient, mask)
-        plain += gradient
-        weighted += gradient * centred
-    plain_total, weighted_total = tl.sum(plain, 0), tl.sum(weighted, 0)
-    tl.store(totals + part * (2 * WIDTH) + units, plain_total, is_unit)
-    tl.store(totals + part * (2 * WIDTH) + WIDTH + units, weighted_total, is_unit)
-    tl.store(bias_sums + part * pitch + units, plain_total, is_unit)
-    tl.store(weight_sums + part * pitch + units, weighted_total * load(statistics + WIDTH + units, is_unit), is_unit)
+        sum_dy += gradient
+        sum_dy_xmu += gradient * centred
+    total_dy, total_dy_xmu = tl.sum(sum_dy, 0), tl.sum(sum_dy_xmu, 0)
+    tl.store(totals + part * (2 * WIDTH) + units, total_dy, is_unit)
+    tl.store(totals + part * (2 * WIDTH) + WIDTH + units, total_dy_xmu, is_unit)
+    tl.store(bias_sums + part * pitch + units, total_dy, is_unit)
+    tl.store(weight_sums + part * pitch + units, total_dy_xmu * load(statistics + WIDTH + units, is_unit), is_unit)
 
 
 def merge_moments(parts: Tensor, eps: float, running: RunningStatistics | None) -> Tensor:

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_ext.ops.triton_tools import blocks, dropout_bits, scramble
+from nemo_ext.ops.triton_tools import blocks, dropout_bits, hash32
 
 # The interpreter multiplies bfloat16 as integers, and truncates to it where a GPU rounds.
 _IS_INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
@@ -31,18 +31,18 @@ def sums_shape(sums: Tensor) -> tuple[int, int]:
 
 
 def has_tensor_cores(device: torch.device) -> bool:
-    """Ones that Triton uses. Before Ampere its products are plain arithmetic, which takes many more registers."""
+    """Whether Triton uses them. Before Ampere its products are plain arithmetic, which takes many more registers."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def power_of_two(size: int) -> int:
-    """The least that holds `size`."""
+    """The smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()
 
 
 @functools.cache
 def column_tile(width: int, most_units: int = 256, cells: int = 2048) -> tuple[int, dict[str, int]]:
-    """How many blocks of columns a kernel has that may split a frame, and its `WIDTH`, `FRAMES` and `UNITS`."""
+    """For a kernel that splits frames into blocks of columns: their count, and `WIDTH`, `FRAMES` and `UNITS`."""
     units = min(max(power_of_two(width), 16), most_units)
     return blocks(width, units), {"WIDTH": width, "FRAMES": cells // units, "UNITS": units}
 
@@ -67,7 +67,7 @@ def drop(
     """`x` times `scale`, or times 0 where `ops.dropout` says so."""
     if seeds is not None:
         seed = tl.load(seeds + site)
-        key = scramble(scramble((line + seed).to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
+        key = hash32(hash32((line + seed).to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
         x = x * tl.where(dropout_bits(key, column) < threshold, 0.0, scale)
     else:
         x = x * scale
@@ -80,7 +80,7 @@ def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round float32 to `DTYPE`."""
     if _IS_INTERPRETED and tl.bfloat16 == DTYPE:
         bits = x.to(tl.uint32, bitcast=True)
@@ -90,7 +90,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(pointer, narrow(x, pointer.dtype.element_ty), mask)
+    tl.store(pointer, round_to(x, pointer.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -12,8 +12,8 @@ from torch import Tensor
 from nemo_ext.ops.packed.cuda.common import (
     column_tile,
     load,
-    narrow,
     power_of_two,
+    round_to,
     store,
     sums_shape,
     tile_position,
@@ -43,7 +43,7 @@ def _gated_depthwise(
     frames: tl.int64,
     slots: tl.int64,
     padded_length: tl.int64,
-    blank_frames: tl.float32,
+    bias_frames: tl.float32,
     eps: tl.float32,
     TAPS: tl.constexpr,
     LEFT: tl.constexpr,
@@ -51,7 +51,7 @@ def _gated_depthwise(
     FRAMES: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    """With `moments`, one more tile than the slots need writes those of the `blank_frames`."""
+    """With `moments`, one extra tile at the end writes the moments of the `bias_frames`."""
     tile, units = tile_position(WIDTH, UNITS)
     slot, unit = (tile * FRAMES + tl.arange(0, FRAMES))[:, None], units[None, :]
     in_tails, per_row = slot - frames, max(LEFT, 1)
@@ -67,7 +67,7 @@ def _gated_depthwise(
         frame = centre + (tap - LEFT)
         value, gate = _value_and_gate(x, frame, unit, (frame >= first) & (frame < end) & (unit < WIDTH), WIDTH)
         total += value * gate * load(weight + unit * TAPS + tap, unit < WIDTH)
-    rounded = narrow(total, conv_out.dtype.element_ty)
+    rounded = round_to(total, conv_out.dtype.element_ty)
     tl.store(conv_out + slot * WIDTH + unit, rounded, (slot < slots) & (unit < WIDTH))
 
     if moments is not None:
@@ -78,10 +78,10 @@ def _gated_depthwise(
         centred = tl.where(is_counted, values - mean[None, :], 0)
         mean += tl.sum(centred, 0) / tl.maximum(count, 1)  # what rounding took from the first sum
         variance = tl.sum(centred * centred, 0) / tl.maximum(count, 1)
-        is_blank, own = tile * FRAMES >= slots, moments + tile * (2 * WIDTH + 1)
-        tl.store(own + units, tl.where(is_blank, shift, mean), units < WIDTH)
+        is_bias, own = tile * FRAMES >= slots, moments + tile * (2 * WIDTH + 1)
+        tl.store(own + units, tl.where(is_bias, shift, mean), units < WIDTH)
         tl.store(own + WIDTH + units, 1 / tl.sqrt(variance + eps), units < WIDTH)
-        tl.store(own + 2 * WIDTH + units, tl.where(is_blank, blank_frames, count), units == 0)
+        tl.store(own + 2 * WIDTH + units, tl.where(is_bias, bias_frames, count), units == 0)
 
 
 @kernel
@@ -163,11 +163,11 @@ def gated_depthwise(
     (width, _, taps), frames = conv.weight.shape, layout.frames
     columns, tile = column_tile(width, _UNITS)
     slots = frames if eps is None else layout.frames_with_tails(left)
-    tiles, moments, blank_frames = blocks(slots, tile["FRAMES"]), None, 0
+    tiles, moments, bias_frames = blocks(slots, tile["FRAMES"]), None, 0
     if eps is not None:
         tiles += 1
         moments = x.new_empty(tiles, 2 * width + 1, dtype=torch.float32)
-        blank_frames = layout.blank_frames(left)
+        bias_frames = layout.bias_frames(left)
     conv_out = x.new_empty(slots, width)
     inputs = (
         x,
@@ -177,7 +177,7 @@ def gated_depthwise(
         frames,
         slots,
         layout.padded_length,
-        float(blank_frames),
+        float(bias_frames),
         eps or 0.0,
     )
     launch(_gated_depthwise, tiles * columns, (conv_out, moments), *inputs, TAPS=taps, LEFT=left, **tile)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_ext.ops.packed.cuda.common import drop, load, narrow, power_of_two, store, sums_shape
+from nemo_ext.ops.packed.cuda.common import drop, load, power_of_two, round_to, store, sums_shape
 from nemo_ext.ops.packed.operands import Affine, Dropout, Epilogue, Norm
 from nemo_ext.ops.triton_tools import AnyAddress, blocks, kernel, launch
 
@@ -48,7 +48,7 @@ def _residual_norm(
         update = load(branch + cell, mask)
         if branch_bias is not None:
             update += load(branch_bias + unit, unit < WIDTH)
-        rounded = narrow(value + drop(update, seeds, site, threshold, scale, frame, unit), residual.dtype.element_ty)
+        rounded = round_to(value + drop(update, seeds, site, threshold, scale, frame, unit), residual.dtype.element_ty)
         tl.store(residual + cell, rounded, mask)
         value = rounded.to(tl.float32)
     standardized, _ = _standardized(value, mask, eps, WIDTH)

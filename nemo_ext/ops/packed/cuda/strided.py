@@ -1,6 +1,6 @@
 """Subsampling's ReLU and the depthwise 3 x 3 convolution of stride 2 after it.
 
-A *spot* is one band at one time, and has `WIDTH` channels.
+A *pixel* is one band at one time, and has `WIDTH` channels.
 """
 
 import torch
@@ -10,16 +10,15 @@ from torch import Tensor
 
 from nemo_ext.ops.packed.cuda.common import column_tile, load, store, sum_parts, tile_position
 from nemo_ext.ops.packed.layout import Gaps
-from nemo_ext.ops.packed.operands import Affine
-from nemo_ext.ops.packed.sums import PartialSums
+from nemo_ext.ops.packed.operands import Affine, PartialSums
 from nemo_ext.ops.triton_tools import AnyAddress, blocks, kernel, launch
 
 _UNITS = 64
 
 
 @triton.jit
-def is_live(is_gap: tl.tensor, time: tl.tensor, band: tl.tensor, times: tl.tensor, BANDS: tl.constexpr) -> tl.tensor:
-    """Whether each spot lies within a row."""
+def is_real(is_gap: tl.tensor, time: tl.tensor, band: tl.tensor, times: tl.tensor, BANDS: tl.constexpr) -> tl.tensor:
+    """Whether each pixel lies within a row."""
     is_inside = (time >= 0) & (time < times) & (band >= 0) & (band < BANDS)
     return tl.load(is_gap + time, is_inside, 1) == 0
 
@@ -45,16 +44,16 @@ def _relu_conv(
 ) -> None:
     OUT_BANDS: tl.constexpr = (BANDS + PADDING) // 2
     tile, units = tile_position(WIDTH, UNITS)
-    spot, unit = (tile * FRAMES + tl.arange(0, FRAMES))[:, None], units[None, :]
-    first_time, first_band = spot // OUT_BANDS * 2 - PADDING, spot % OUT_BANDS * 2 - PADDING
+    pixel, unit = (tile * FRAMES + tl.arange(0, FRAMES))[:, None], units[None, :]
+    first_time, first_band = pixel // OUT_BANDS * 2 - PADDING, pixel % OUT_BANDS * 2 - PADDING
     total = tl.full([FRAMES, UNITS], 0, tl.float32) + load(bias + unit, unit < WIDTH)
     for tap in range(9):
         time, band = first_time + tap // 3, first_band + tap % 3
-        seen = load(
-            x + (time * BANDS + band) * WIDTH + unit, is_live(is_gap, time, band, times, BANDS) & (unit < WIDTH)
+        activation = load(
+            x + (time * BANDS + band) * WIDTH + unit, is_real(is_gap, time, band, times, BANDS) & (unit < WIDTH)
         )
-        total += relu(seen) * load(weight + unit * 9 + tap, unit < WIDTH)
-    store(y + spot * WIDTH + unit, total, (spot < times // 2 * OUT_BANDS) & (unit < WIDTH))
+        total += relu(activation) * load(weight + unit * 9 + tap, unit < WIDTH)
+    store(y + pixel * WIDTH + unit, total, (pixel < times // 2 * OUT_BANDS) & (unit < WIDTH))
 
 
 @kernel
@@ -75,7 +74,7 @@ def _relu_conv_backward(
     FRAMES: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    """It goes over squares of 2 x 2 input spots. Each corner meets its own taps, and the four meet all nine."""
+    """It goes over squares of 2 x 2 input pixels. Each corner meets its own taps, and the four meet all nine."""
     OUT_BANDS: tl.constexpr = (BANDS + PADDING) // 2
     part, units = tile_position(WIDTH, UNITS)
     unit, taps = units[None, :], tl.arange(0, 16)[:, None]
@@ -86,20 +85,20 @@ def _relu_conv_backward(
         for corner in range(4):
             time, band = 2 * square_time + corner // 2 - PADDING, 2 * square_band + corner % 2 - PADDING
             cell = (time * BANDS + band) * WIDTH + unit
-            seen = relu(load(x + cell, is_live(is_gap, time, band, times, BANDS) & (unit < WIDTH)))
-            grad_seen = tl.full([FRAMES, UNITS], 0, tl.float32)
+            activation = relu(load(x + cell, is_real(is_gap, time, band, times, BANDS) & (unit < WIDTH)))
+            grad_activation = tl.full([FRAMES, UNITS], 0, tl.float32)
             for time_tap in range(corner // 2, 3, 2):
                 for band_tap in range(corner % 2, 3, 2):
                     out_time, out_band = square_time - time_tap // 2, square_band - band_tap // 2
                     is_out = (out_time >= 0) & (out_time < times // 2) & (out_band >= 0) & (out_band < OUT_BANDS)
                     grad_out = load(grad + (out_time * OUT_BANDS + out_band) * WIDTH + unit, is_out & (unit < WIDTH))
                     tap = 3 * time_tap + band_tap
-                    grad_seen += grad_out * load(weight + unit * 9 + tap, unit < WIDTH)
-                    weight_total += tl.where(taps == tap, tl.sum(grad_out * seen, 0)[None, :], 0)
+                    grad_activation += grad_out * load(weight + unit * 9 + tap, unit < WIDTH)
+                    weight_total += tl.where(taps == tap, tl.sum(grad_out * activation, 0)[None, :], 0)
                     if tap == 0:
                         bias_total += tl.sum(grad_out, 0)
             is_inside = (time >= 0) & (time < times) & (band >= 0) & (band < BANDS)
-            store(grad_x + cell, tl.where(seen <= 0, 0, grad_seen), is_inside & (unit < WIDTH))
+            store(grad_x + cell, tl.where(activation <= 0, 0, grad_activation), is_inside & (unit < WIDTH))
     tl.store(weight_sums + part * pitch + unit * 9 + taps, weight_total, (unit < WIDTH) & (taps < 9))
     tl.store(bias_sums + part * pitch + units, bias_total, units < WIDTH)
 

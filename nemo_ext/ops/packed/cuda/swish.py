@@ -26,7 +26,7 @@ def _swish(
     threshold: tl.int32,
     scale: tl.float32,
     frames: tl.int64,
-    ONLY_DROPS: tl.constexpr,
+    DROPOUT_ONLY: tl.constexpr,
     WIDTH: tl.constexpr,
     FRAMES: tl.constexpr,
     UNITS: tl.constexpr,
@@ -35,7 +35,7 @@ def _swish(
     frame, unit = (tile * FRAMES + tl.arange(0, FRAMES))[:, None], units[None, :]
     cell, mask = frame * WIDTH + unit, (frame < frames) & (unit < WIDTH)
     value = load(x + cell, mask)
-    if not ONLY_DROPS:
+    if not DROPOUT_ONLY:
         value, _ = swish_and_slope(value)
     store(hidden + cell, drop(value, seeds, site, threshold, scale, frame, unit), mask)
 
@@ -73,11 +73,18 @@ def _swish_backward(
         tl.store(bias_sums + part * pitch + units, tl.sum(total, 0), units < WIDTH)
 
 
-def _forward(x: Tensor, dropout: Dropout, only_drops: bool) -> Tensor:
+def _forward(x: Tensor, dropout: Dropout, dropout_only: bool) -> Tensor:
     (frames, width), hidden = x.shape, torch.empty_like(x)
     columns, tile = column_tile(width)
     launch(
-        _swish, blocks(frames, tile["FRAMES"]) * columns, (hidden,), x, *dropout, frames, ONLY_DROPS=only_drops, **tile
+        _swish,
+        blocks(frames, tile["FRAMES"]) * columns,
+        (hidden,),
+        x,
+        *dropout,
+        frames,
+        DROPOUT_ONLY=dropout_only,
+        **tile,
     )
     return hidden
 

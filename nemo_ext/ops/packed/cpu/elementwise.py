@@ -6,19 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_ext.ops.cpu_tools.dropout import dropout_factors
-from nemo_ext.ops.cpu_tools.simd import LANES, at, fetch_and_increment, kernel, splat, step
-from nemo_ext.ops.cpu_tools.threads import as_team, run_on_threads, thread_count
 from nemo_ext.ops.dropout import line_keys
-from nemo_ext.ops.packed.cpu.vectors import load_before, sigmoid, store_before
+from nemo_ext.ops.numba_tools import as_team, fetch_and_increment, kernel, run_on_threads, subroutine, thread_count
 from nemo_ext.ops.packed.operands import Dropout, Epilogue
 from nemo_ext.ops.packed.reference import sum_frames
+from nemo_ext.ops.simd import LANES, at, dropout_factors, load_before, sigmoid, splat, store_before
 
 _DROP, _ADD_BRANCH, _SWISH, _SWISH_BACKWARD = range(4)
 _CELLS_PER_TASK = 16_384
 
 
-@step
+@subroutine
 def _take_frames(
     kind: int,
     first: np.ndarray,
@@ -51,9 +49,8 @@ def _take_frames(
                     store_before(other, unit, width, load_before(other, unit, width) * factors * slope)
                     value = value * gate * factors
                 elif kind == _ADD_BRANCH:
-                    value = (value + load_before(at(bias, 0), unit, len(bias))) * factors + load_before(
-                        other, unit, width
-                    )
+                    biased = value + load_before(at(bias, 0), unit, len(bias))
+                    value = biased * factors + load_before(other, unit, width)
                 else:
                     value = value * factors
                 store_before(out, unit, width, value)
@@ -63,7 +60,7 @@ _team = as_team(_take_frames)
 
 
 @kernel
-def _cellwise(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
+def _elementwise(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
     _team(openmp, threads, args)
 
 
@@ -79,7 +76,7 @@ def _run(
     arrays = [each.detach().contiguous().numpy() for each in (*tensors, first.new_empty(0) if bias is None else bias)]
     masks = dropout_keys(dropout, len(first)), float(dropout.threshold), factor * dropout.scale
     threads = thread_count(first.numel(), per_thread=2 * _CELLS_PER_TASK)
-    run_on_threads(_cellwise, (kind, *arrays, *masks, np.zeros(1, np.int64)), threads)
+    run_on_threads(_elementwise, (kind, *arrays, *masks, np.zeros(1, np.int64)), threads)
     return tensors[2]
 
 

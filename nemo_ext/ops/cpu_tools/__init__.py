@@ -1,1 +1,0 @@
-"""What the numba kernels share: SIMD vectors, their maths, and threads."""
