@@ -3,8 +3,7 @@
 import functools
 import inspect
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain
-from operator import getitem, itemgetter
+from operator import getitem
 from types import CodeType
 from typing import Any
 
@@ -82,8 +81,9 @@ class Watch:
 
     def _read_hooks(self) -> list[int]:
         """Their numbers. The tables are looked up afresh, since scripts clear hooks by replacing them."""
-        tables = chain.from_iterable(map(itemgetter(*HOOKS), self._attributes))
-        return list(chain.from_iterable(filter(None, tables)))
+        first, second, third, fourth = HOOKS  # Spelt out, the test is faster than any loop over them.
+        hooked = [own for own in self._attributes if own[first] or own[second] or own[third] or own[fourth]]
+        return [number for own in hooked for name in HOOKS for number in own[name]]
 
     def _read_code(self, kind: type) -> dict[str, Any]:
         """The methods and global functions that a call of `kind` can reach, by their full names."""
