@@ -1,4 +1,4 @@
-"""Replacing an attribute for a while."""
+"""Replacing an attribute inside a `with` block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def overridden(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give `owner` itself a plain attribute, which hides its class's. A module's `__setattr__` never sees it."""
+    """Set `owner.name` in the block. It writes to `__dict__`, so `nn.Module.__setattr__` registers nothing."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value

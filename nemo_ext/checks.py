@@ -1,4 +1,4 @@
-"""The validators of options. Each error names the option, its value and what to use."""
+"""Validating options. Each error names the option, its value and what to use."""
 
 import difflib
 import math
@@ -10,7 +10,7 @@ from nemo_ext.errors import InputError
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    """Any real number, numpy's too. YAML's `true` does not pass for 1."""
+    """Whether `value` is a real number, of Python's or NumPy's. NaN and booleans are not."""
     return isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
 
 
@@ -18,8 +18,9 @@ def is_whole(value: object) -> TypeGuard[int]:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def require(holds: bool, name: str, value: object, expected: str) -> None:
-    if not holds:
+def require(is_valid: bool, name: str, value: object, expected: str) -> None:
+    """Raise unless `is_valid`. `expected` completes "use ...", as in "seconds above 0"."""
+    if not is_valid:
         raise InputError(f"{name}={value!r} is not valid; use {expected}{_quote_hint(value)}.")
 
 
@@ -37,6 +38,7 @@ def check_flag(name: str, value: object) -> None:
 
 
 def check_names(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Raise for the first of the `given` options that `owner` does not have."""
     for name in given:
         if name not in known:
             hint = f"did you mean {closest(name, known)!r}?" if known else "it has none."
@@ -49,7 +51,7 @@ def closest(word: str, names: Iterable[str]) -> str:
 
 
 def _quote_hint(value: object) -> str:
-    """The end of a message about `value`, if it is a number that YAML read as text."""
+    """A hint for the error message, if `value` is a number that was written in quotes."""
     try:
         float(value if isinstance(value, str) else "")
     except ValueError:

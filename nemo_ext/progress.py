@@ -1,10 +1,10 @@
-"""Saying what a command is doing, on standard error, so that its result stays alone on standard output."""
+"""Progress messages and bars. They go to standard error, so that standard output holds only a command's result."""
 
 import sys
 from collections.abc import Iterable
 from typing import Any
 
-_QUIET_SECONDS = 2
+_DELAY_SECONDS = 2
 _LOG_INTERVAL_SECONDS = 5
 
 
@@ -13,8 +13,8 @@ def say(doing: str) -> None:
 
 
 def progress(items: Iterable[Any] | None, doing: str, **options: Any) -> Any:
-    """A tqdm bar for work that takes more than a moment. In a log file it is redrawn seldom."""
+    """A tqdm bar that appears only if the work is slow. In a log file it is redrawn less often than on a terminal."""
     from tqdm import tqdm
 
     interval = 0.1 if sys.stderr.isatty() else _LOG_INTERVAL_SECONDS
-    return tqdm(items, doing, delay=_QUIET_SECONDS, mininterval=interval, maxinterval=interval, **options)
+    return tqdm(items, doing, delay=_DELAY_SECONDS, mininterval=interval, maxinterval=interval, **options)

@@ -1,4 +1,4 @@
-"""A NeMo that keeps its chatter out of a command's output."""
+"""Keeping NeMo's logs, warnings and tracebacks out of a command's output."""
 
 import contextlib
 import logging
@@ -13,6 +13,7 @@ from nemo_ext.progress import say
 
 
 def show_only_our_warnings() -> None:
+    """Print each of this package's warnings once, on one line, and hide those of other packages."""
     shown = set()
 
     def show(message: Any, category: type, filename: str, *_: Any, **__: Any) -> None:
@@ -24,7 +25,7 @@ def show_only_our_warnings() -> None:
 
 
 def import_nemo_quietly() -> None:
-    """Leave standard output to the command's result, and standard error to errors and to our own messages."""
+    """Import NeMo's ASR collection, with its logs and Lightning's cut down to errors and sent to standard error."""
     if "nemo.collections.asr" not in sys.modules:
         say("Importing NeMo")
     logging.getLogger("nv_one_logger").setLevel(logging.ERROR)
@@ -42,13 +43,16 @@ def import_nemo_quietly() -> None:
 
 @contextlib.contextmanager
 def explained(failure: str, fix: str) -> Iterator[None]:
-    """Around NeMo's work on a user's files: it has no error type for their mistakes, so any becomes one line."""
+    """Turn any error in the block into the one-line `InputError` "`failure` (cause); `fix`."
+
+    Use it where NeMo reads a user's files, since NeMo has no error type for their mistakes.
+    """
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        # Hydra and a loader's workers wrap the error that matters, and put it last.
+        # Hydra chains the real error as a cause. A loader's worker puts it on the last line of a traceback.
         cause: BaseException = error
         while cause.__cause__ is not None and type(cause).__name__ == "InstantiationException":
             cause = cause.__cause__

@@ -1,1 +1,1 @@
-"""Callbacks for loaders and evaluation, and what they need to know of Lightning and of each model family."""
+"""The callbacks for bucketing, evaluation and prefetching, and what they need from Lightning and from each model."""

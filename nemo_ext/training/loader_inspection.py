@@ -1,4 +1,4 @@
-"""What NeMo's loaders reveal about their data."""
+"""Reading the durations, the sampler and the lhotse iterators out of NeMo's loaders."""
 
 import bisect
 import json
@@ -21,7 +21,7 @@ from torch.utils.data import (
     Subset,
 )
 
-# Where lhotse's lazy iterators keep their inputs. Noise to mix in is elsewhere, and must stay endless.
+# The attributes in which lhotse's lazy iterators keep their inputs. Mixed-in noise is left out: it must stay endless.
 LAZY_INPUTS = ("cuts", "iterator", "iterators", "source")
 
 
@@ -48,11 +48,11 @@ def is_lazy(node: Any) -> bool:
     return hasattr(node, "__iter__") and hasattr(node, "__dict__")
 
 
-def samples_from_global_generator(sampler: Any) -> bool:
-    """Whether a lhotse sampler draws from Python's generator as it goes, as NeMo's `truncate_duration` has it do."""
+def uses_global_rng(sampler: Any) -> bool:
+    """Whether a lhotse sampler draws from Python's `random` while iterating, as with `truncate_duration`."""
     if not isinstance(sampler, CutSampler):
         return False
-    if any(map(samples_from_global_generator, getattr(sampler, "samplers", ()))):
+    if any(map(uses_global_rng, getattr(sampler, "samplers", ()))):
         return True
     for node in map(vars, lazy_nodes(getattr(sampler, "cuts", None))):
         options = getattr(node.get("fn"), "keywords", {})
@@ -62,19 +62,19 @@ def samples_from_global_generator(sampler: Any) -> bool:
     return False
 
 
-def durations_of(dataset: Any) -> NDArray[np.float64] | None:
-    """The manifest's seconds for each index, `[utterances]`; None unless every one is a number."""
-    durations = stated_durations(dataset)
+def known_durations(dataset: Any) -> NDArray[np.float64] | None:
+    """`manifest_durations`, or None unless every one is a number."""
+    durations = manifest_durations(dataset)
     return None if durations is None or np.isnan(durations).any() else durations
 
 
-def stated_durations(dataset: Any) -> NDArray[np.float64] | None:
-    """The same, with NaN for a row that gives no number; None if the dataset keeps no manifest."""
+def manifest_durations(dataset: Any) -> NDArray[np.float64] | None:
+    """The manifest's seconds for each index, with NaN where it gives none; None if the dataset keeps no manifest."""
     if isinstance(dataset, Subset):
-        whole = stated_durations(dataset.dataset)
+        whole = manifest_durations(dataset.dataset)
         return None if whole is None else whole[np.asarray(dataset.indices, dtype=np.int64)]
     if isinstance(dataset, ConcatDataset):
-        parts = [part for member in dataset.datasets if (part := stated_durations(member)) is not None]
+        parts = [part for member in dataset.datasets if (part := manifest_durations(member)) is not None]
         return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
     seconds = map(_duration, _rows(dataset))
     durations = np.fromiter((np.nan if value is None else value for value in seconds), dtype=np.float64)
@@ -107,21 +107,21 @@ def _duration(row: Any) -> Any:
 
 
 def batch_size_of(loader: DataLoader) -> int | None:
-    """None if each item of the dataset is a whole batch."""
+    """The loader's batch size; None if each item of the dataset is a whole batch."""
     if isinstance(loader.sampler, SemiSortBatchSampler):
         return loader.sampler.micro_batch_size
     return getattr(loader.batch_sampler, "batch_size", None)
 
 
-def why_not_a_plain_loader(loader: Any) -> str | None:
-    """Why `loader` cannot be built again from its dataset and options, if it cannot."""
+def unsupported_loader_reason(loader: Any) -> str | None:
+    """Why `loader` cannot be built again from its dataset and options, or None."""
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         return f"{type(loader).__name__} does not iterate as a torch DataLoader does"
     return None
 
 
-def why_not_each_index_once(loader: DataLoader) -> str | None:
-    """Why another order of the whole dataset could not replace this loader's sampling, if it could not."""
+def unsupported_sampler_reason(loader: DataLoader) -> str | None:
+    """Why the loader may not yield each index once an epoch, or None if its sampler is safe to replace."""
     batch_sampler = loader.batch_sampler
     if batch_sampler is not None and type(batch_sampler) is not BatchSampler:
         return f"its {type(batch_sampler).__name__} forms batches by its own rule"

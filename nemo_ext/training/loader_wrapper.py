@@ -1,4 +1,4 @@
-"""Standing in for a DataLoader."""
+"""Wrapping a DataLoader, and building one again with another sampler."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +22,7 @@ class LoaderWrapper:
     """Changes how a loader is iterated, and leaves its other attributes reachable.
 
     Writes reach the loader too: Lightning sets `worker_init_fn` on whatever it is given, to seed the workers.
-    A subclass declares its own attributes on the class, with a default, to keep them to itself.
+    An attribute that a subclass declares on the class, with a default, stays on the wrapper.
     """
 
     loader: Any = None
@@ -37,7 +37,7 @@ class LoaderWrapper:
         return len(self.loader)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # copy and pickle look for protocols, which belong to the wrapper.
+        if name.startswith("__"):  # Or copy and pickle would use the loader's `__deepcopy__` and the like.
             raise AttributeError(name)
         return getattr(self.loader, name)
 
@@ -48,7 +48,7 @@ class LoaderWrapper:
             super().__setattr__(name, value)
 
 
-def rebuilt(loader: DataLoader, dataset: Dataset | None = None, **sampling: Any) -> DataLoader:
-    """A DataLoader with the workers and collation of `loader`, sampled as the DataLoader arguments `sampling` say."""
+def rebuild_loader(loader: DataLoader, dataset: Dataset | None = None, **sampling: Any) -> DataLoader:
+    """A DataLoader with the workers and collation of `loader`. `sampling` holds DataLoader's sampler arguments."""
     options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
     return DataLoader(loader.dataset if dataset is None else dataset, **options, **sampling)

@@ -47,15 +47,15 @@ class SpecAugmentSchedule(YamlCallback):
             )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._set(float(np.interp(trainer.global_step, self.steps, self.strengths)))
+        self._set_strength(float(np.interp(trainer.global_step, self.steps, self.strengths)))
 
     def on_fit_end(self, *_: Any, **__: Any) -> None:
-        self._set(1.0)
+        self._set_strength(1.0)
         self._samplers = []
 
-    # A failed run reaches only the first of these, and one that NeMo's `max_time_per_run` ends only the second.
+    # A failed run calls only `on_exception`, and one that NeMo's `max_time_per_run` ends calls only `teardown`.
     on_exception = teardown = on_fit_end
 
-    def _set(self, strength: float) -> None:
+    def _set_strength(self, strength: float) -> None:
         for sampler in self._samplers:
             sampler.strength = strength

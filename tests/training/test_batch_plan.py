@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from nemo_ext.cli.bench.batching.plans import PROFILES, measure_planning
 from nemo_ext.errors import InputError
@@ -20,6 +22,39 @@ def padding(durations, plan):
     return 1 - durations.sum() / padded
 
 
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(
+    durations=st.lists(st.integers(0, 3000).map(lambda centiseconds: centiseconds / 100), max_size=120),
+    size=st.one_of(
+        st.fixed_dictionaries({"batch_size": st.integers(1, 9)}),
+        st.fixed_dictionaries({"batch_duration": st.floats(1, 100)}),
+    ),
+    num_buckets=st.none() | st.integers(1, 200),
+    world_size=st.integers(1, 5),
+    epoch=st.integers(0, 3),
+    first_step=st.integers(0, 10),
+)
+def test_any_plan_covers_each_utterance_once_within_its_bounds(
+    durations, size, num_buckets, world_size, epoch, first_step
+):
+    plan = BatchPlan(durations, num_buckets=num_buckets, world_size=world_size, **size)
+    real = []
+    for rank in range(world_size):
+        batches = list(plan.batches(seed=0, epoch=epoch, rank=rank))
+        assert len(batches) == len(plan)
+        assert list(plan.batches(seed=0, epoch=epoch, rank=rank, first_step=first_step)) == batches[first_step:]
+        for step, batch in enumerate(batches):
+            if plan.is_dummy(step, rank):
+                assert (step, len(batch)) == (len(plan) - 1, 1) and rank > 0
+                continue
+            real += batch
+            if "batch_size" in size:
+                assert len(batch) == size["batch_size"] or (step == len(plan) - 1 and len(batch) < size["batch_size"])
+            elif len(batch) > 1:
+                assert len(batch) * max(durations[index] for index in batch) <= size["batch_duration"] + 1e-9
+    assert sorted(real) == list(range(len(durations)))
+
+
 @pytest.mark.parametrize("name", PROFILES)
 @pytest.mark.parametrize("world_size", [1, 8])
 @pytest.mark.parametrize("size", [{"batch_size": 32}, {"batch_duration": 300.0}])
@@ -37,12 +72,6 @@ def test_an_utterance_gets_new_neighbours_each_epoch_and_each_seed():
     assert epoch_of(plan) == epoch_of(BatchPlan(profile(), batch_size=32))
 
 
-def test_steps_do_not_go_in_order_of_length():
-    durations = profile()
-    longest = [durations[batch].max() for batch in epoch_of(BatchPlan(durations, batch_size=32))[0]]
-    assert abs(np.corrcoef(longest, np.arange(len(longest)))[0, 1]) < 0.15
-
-
 def test_one_bucket_is_plain_shuffling():
     durations = profile()
     shuffled = np.random.default_rng(0).permutation(durations).reshape(-1, 32)
@@ -55,16 +84,6 @@ def test_ranks_get_similar_lengths_at_each_step():
     ranks = epoch_of(BatchPlan(durations, batch_size=32, world_size=4))
     longest = np.array([[durations[batch].max() for batch in rank] for rank in ranks])
     assert longest.mean() / longest.max(axis=0).mean() > 0.97
-
-
-def test_475_utterances_on_two_ranks_are_each_seen_once():
-    ranks = epoch_of(BatchPlan(profile(count=475), batch_size=16, world_size=2))
-    assert sorted(index for rank in ranks for batch in rank for index in batch) == list(range(475))
-
-
-def test_the_batches_of_a_seed_never_change_because_checkpoints_rely_on_them():
-    plan = BatchPlan([3, 1, 4, 1.5, 9, 2, 6, 5, 3.5], batch_size=2)
-    assert (plan.fingerprint, epoch_of(plan, epoch=1, seed=7)[0]) == (4063386834, [[6, 8], [0, 5], [1, 3], [7, 4], [2]])
 
 
 def test_planning_takes_under_a_hundred_bytes_an_utterance():

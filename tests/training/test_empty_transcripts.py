@@ -118,7 +118,7 @@ def weighted_step(device):
     losses, tokens = torch.ones(2, device=device, requires_grad=True), torch.ones(2, dtype=torch.long, device=device)
 
     def step():
-        weights = StepWeights(family, [tokens] * 4, is_dummy=False, weight=0.5)
+        weights = StepWeights(family, [tokens] * 4, weight=0.5)
         loss = family.model.loss.reduce(losses, tokens) / 1
         weights.apply(loss)
         loss.backward()

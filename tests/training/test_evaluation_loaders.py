@@ -1,14 +1,18 @@
 import pytest
 import torch
+from lhotse import CutSet
+from lhotse.dataset import DynamicCutSampler
+from lhotse.testing.dummies import dummy_cut
 from torch.utils.data import DataLoader
 
-from nemo_ext.training.evaluation.loaders import IndexedShard, PaddedShard, RoundRobinShard
-from nemo_ext.training.totals import Totals
+from nemo_ext.training.evaluation.lhotse_shard import LhotseShard
+from nemo_ext.training.evaluation.sharding import IndexedShard, PaddedShard
+from nemo_ext.training.families.scorer import Totals
 
 
-class Echo(torch.utils.data.Dataset):
-    def __getitem__(self, description):
-        return description
+class CutNumbers(torch.utils.data.Dataset):
+    def __getitem__(self, cuts):
+        return [int(cut.id) for cut in cuts]
 
 
 def real_items(shards):
@@ -33,11 +37,11 @@ def test_shards_hold_each_item_once_in_equally_many_steps(count, batch_size, wor
     places = [{"rank": rank, "world_size": world_size} for rank in range(world_size)]
     assert real_items([IndexedShard(loader, batch_size=batch_size, durations=items, **at) for at in places]) == items
 
-    stream = [items[start : start + batch_size] for start in range(0, count, batch_size)]
-    assert (
-        real_items([RoundRobinShard(loader, Echo(), lambda: stream, lambda b: b[:1], **at) for at in places]) == items
-    )
+    endless = CutSet.from_cuts(dummy_cut(item).with_id(str(item)) for item in items).repeat(preserve_id=True)
+    sampler = DynamicCutSampler(endless, max_cuts=batch_size, shuffle=True, drop_last=True)
+    assert real_items([LhotseShard(loader, CutNumbers(), sampler, sort=False, **at) for at in places]) == items
 
+    stream = [items[start : start + batch_size] for start in range(0, count, batch_size)]
     padded = [PaddedShard(stream[rank::world_size], len(stream[::world_size]), spare=[0]) for rank in range(world_size)]
     assert real_items(padded) == items
 

@@ -5,17 +5,17 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
 
+from nemo_ext import FusedMelPreprocessor
 from tests.support.evaluation_sets import read_entries, write_entries
+from tests.support.processes import ROOT
 from tests.support.ranks import free_port
 from tests.support.tiny_asr import make_trainer
 
-ROOT = Path(__file__).parents[2]
 UTTERANCES, EPOCHS, STEPS_AN_EPOCH, KILLED_AFTER = 21, 2, 6, 8  # The last step has one utterance and a dummy.
 
 # The script itself is unchanged: this adds a witness to its Trainer, then runs it.
@@ -112,7 +112,8 @@ def test_a_killed_run_resumes_sees_each_utterance_once_and_reports_exact_metrics
 
     checkpoint = torch.load(tmp_path / "final.ckpt", weights_only=False)
     config = checkpoint["hyper_parameters"]["cfg"]
-    assert config.preprocessor._target_ == "nemo.collections.ext.FusedMelPreprocessor"
+    saved = EncDecCTCModel.restore_from(next(tmp_path.rglob("everything.nemo")))
+    assert isinstance(saved.preprocessor, FusedMelPreprocessor)
     config.validation_ds.update(batch_size=1, num_workers=0)
     trainer = make_trainer()
     model = EncDecCTCModel(config, trainer)

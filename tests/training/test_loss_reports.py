@@ -25,7 +25,7 @@ def test_exact_evaluation_refuses_it(corpus):
 def test_bucketing_refuses_it(corpus):
     model = model_that_bypasses_its_loss(corpus)
     audio, samples, tokens, counts = batch = next(iter(model.val_dataloader()))
-    weights = StepWeights(family_of(model), batch, is_dummy=False)
+    weights = StepWeights(family_of(model), batch)
     log_probs, frames, _ = model(input_signal=audio, input_signal_length=samples)
     loss = model.loss(log_probs=log_probs, targets=tokens, input_lengths=frames, target_lengths=counts)
     with pytest.raises(InputError, match="did not go through its `loss`"):

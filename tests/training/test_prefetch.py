@@ -1,5 +1,4 @@
 import itertools
-import threading
 
 import lightning.pytorch as pl
 import pytest
@@ -8,6 +7,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import CombinedLoader
+from torch import distributed
 from torch.utils.data import DataLoader, IterableDataset
 
 from nemo_ext import ExactEvaluation, LengthBucketing, Prefetch, Prefetcher
@@ -15,6 +15,7 @@ from nemo_ext.errors import InputError
 from tests.support.logs import nemo_log
 from tests.support.ranks import on_ranks
 from tests.support.tiny_asr import build_model, data, make_trainer
+from tests.training.test_prefetcher import prefetch_threads
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -25,10 +26,6 @@ NOISE = {"augmentor": {"white_noise": {"prob": 1.0, "min_level": -40, "max_level
 def _seed_variables_are_restored(monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     monkeypatch.setenv("PL_SEED_WORKERS", "0")
-
-
-def prefetch_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("nemo_ext-prefetch")]
 
 
 def trained_weights(world_size, corpus, callbacks, loader, **options):
@@ -61,14 +58,21 @@ def test_final_weights_equal_those_without_prefetch(corpus, loader, options):
     assert not prefetch_threads()
 
 
-def with_and_without(world_size, corpus):
-    return [trained_weights(world_size, corpus, each, {"num_workers": 1, **NOISE}) for each in ([Prefetch()], [])]
+def run_all(world_size, corpus):
+    weights = [trained_weights(world_size, corpus, each, {"num_workers": 1, **NOISE}) for each in ([Prefetch()], [])]
+    return {"weights": weights, "gathered state": state_after_two_batches()}
+
+
+@pytest.fixture(scope="module")
+def two_ranks(corpus):
+    return on_ranks(2, run_all, corpus)
 
 
 @pytest.mark.slow
-def test_sharding_and_set_epoch_survive_on_two_ranks(corpus):
-    for with_prefetch, without in on_ranks(2, with_and_without, corpus):
-        torch.testing.assert_close(with_prefetch, without, rtol=0, atol=0)
+@pytest.mark.xdist_group("prefetch")
+def test_sharding_and_set_epoch_survive_on_two_ranks(two_ranks):
+    for rank in two_ranks:
+        torch.testing.assert_close(*rank["weights"], rtol=0, atol=0)
 
 
 class Counting(IterableDataset):
@@ -121,6 +125,32 @@ def test_a_stateful_loader_resumes_after_what_was_consumed(tmp_path):
     saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
     assert first_values([Prefetch(), saving], loader(), enable_checkpointing=True) == list(range(8))
     assert first_values([Prefetch()], loader(), tmp_path / "step=3.ckpt") == [3, 4, 5, 6, 7]
+
+
+class GatheringLoader(ResumableLoader):
+    """Its state holds every rank's position, so `state_dict` is a collective."""
+
+    gathers = 0
+
+    def state_dict(self):
+        self.gathers += 1
+        positions = [None] * distributed.get_world_size()
+        distributed.all_gather_object(positions, self.done)
+        return {"done": positions}
+
+
+def state_after_two_batches():
+    prefetcher = Prefetcher(GatheringLoader(range(8), num_workers=1), "cpu")
+    with pytest.warns(UserWarning, match="does not read ahead of GatheringLoader"):
+        batches = iter(prefetcher)
+        next(batches), next(batches)
+    return prefetcher.state_dict(), prefetcher.gathers
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("prefetch")
+def test_on_several_ranks_a_loaders_state_is_read_only_when_asked_for(two_ranks):
+    assert [rank["gathered state"] for rank in two_ranks] == [({"done": [2, 2]}, 1)] * 2
 
 
 @pytest.mark.parametrize("order", itertools.permutations([Prefetch, ExactEvaluation, LengthBucketing]))

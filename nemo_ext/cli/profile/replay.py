@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nemo_ext.attributes import overridden
 from nemo_ext.cli.profile.step_clock import DATA_WAIT, OPTIMIZER, OTHER, StepClock
-from nemo_ext.training.prefetch.nested import map_tensors
+from nemo_ext.training.prefetch.transfer import map_tensors
 
 
 class Replay(Callback):

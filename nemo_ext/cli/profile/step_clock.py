@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from nemo_ext.attributes import overridden
-from nemo_ext.training.prefetch.nested import map_tensors
+from nemo_ext.training.prefetch.transfer import map_tensors
 
 DATA_WAIT, FRONT_END, AUGMENTATION, ENCODER = "data wait", "front end", "augmentation", "encoder"
 DECODER, LOSS, WER, OPTIMIZER, OTHER = "decoder and joint", "loss", "WER decoding", "optimizer", "other"

@@ -1,1 +1,1 @@
-"""The parts of `LengthBucketing`."""
+"""`LengthBucketing`. `batch_plan` needs neither NeMo nor Lightning."""

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from nemo_ext.checks import check_whole, is_number, require
 from nemo_ext.errors import InputError
-from nemo_ext.training.shares import share_of
+from nemo_ext.training.ranks import rank_slice
 
-# An automatic bucket spans 3% in length, which leaves about half as much padding,
+# An automatic bucket spans 3% in length, which leaves about 1.5% of padding.
 _BUCKET_SPAN = 1.03
-# unless that is under two batches: with fewer, an utterance would meet the same neighbours every epoch.
+# It grows to hold two batches: with fewer, an utterance would have the same neighbours every epoch.
 _MIN_BATCHES_IN_BUCKET = 2
-_MOST_ROWS = 2**31  # Keeps the steps' bounds within 64 bits, whatever the durations.
+_MAX_BATCH_SIZE = 2**31  # Keeps the steps' bounds within 64 bits, whatever the durations.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -33,7 +33,7 @@ def check_plan_options(batch_duration: float | None, num_buckets: int | None, se
 class BatchPlan:
     """Batches of similar length that cover every utterance once an epoch, in equally many steps on each rank.
 
-    Utterances are sorted into buckets, and the sorted row is cut into steps once. An epoch shuffles inside the
+    Utterances are sorted into buckets, and the sorted list is cut into steps once. An epoch shuffles inside the
     buckets and reorders the steps, so the step count never changes. The one short step, if any, comes last.
 
     Args:
@@ -62,7 +62,9 @@ class BatchPlan:
         self._batch_size, self._batch_duration = batch_size, batch_duration
         self._by_length = np.argsort(durations, kind="stable")
         ascending = durations[self._by_length]
-        self._bucket_ends = self._fit_buckets(ascending) if num_buckets is None else _even(ascending, num_buckets)
+        self._bucket_ends = (
+            self._fit_buckets(ascending) if num_buckets is None else _equal_duration_buckets(ascending, num_buckets)
+        )
         self._step_bounds, self._full_steps = self._cut_steps(ascending)
 
     def __len__(self) -> int:
@@ -78,15 +80,15 @@ class BatchPlan:
         return checksum
 
     def is_dummy(self, step: int, rank: int) -> bool:
-        """Whether the rank has nothing left at this step, and repeats another rank's utterance."""
+        """Whether the rank has no data left at this step, and repeats another rank's utterance to keep in step."""
         return step == self._full_steps and rank >= self._step_bounds[-1] - self._step_bounds[-2]
 
     def weight(self, step: int, rank: int) -> float:
-        """The rank's utterances at this step, over the ranks' mean: 1 but in the short step, 0 on a dummy."""
+        """The rank's batch size over the ranks' mean batch size: 1 in a full step, and 0 for a dummy batch."""
         if step != self._full_steps:
             return 1.0
         utterances = self._by_length[self._step_bounds[-2] :]
-        return self.world_size * len(share_of(utterances, rank, self.world_size)) / len(utterances)
+        return self.world_size * len(rank_slice(utterances, rank, self.world_size)) / len(utterances)
 
     def batches(self, *, seed: int, epoch: int, rank: int = 0, first_step: int = 0) -> Iterator[list[int]]:
         """Indices of the rank's utterances at each step."""
@@ -96,42 +98,45 @@ class BatchPlan:
         for start, end in zip([0, *self._bucket_ends], self._bucket_ends, strict=False):
             generator.shuffle(order[start:end])
         steps = np.arange(len(self))
-        steps[: self._full_steps] = _spread_out(self._full_steps, generator.random_sample())
+        steps[: self._full_steps] = _golden_ratio_permutation(self._full_steps, generator.random_sample())
         for step in steps[first_step:]:
             utterances = order[self._step_bounds[step] : self._step_bounds[step + 1]]
-            yield share_of(utterances, rank, self.world_size).tolist() or [int(utterances[0])]
+            yield rank_slice(utterances, rank, self.world_size).tolist() or [int(utterances[0])]
 
-    def _rows(self, longest: float) -> int:
+    def _batch_size_for(self, longest: float) -> int:
         """Utterances in a batch padded to `longest` seconds."""
         if self._batch_duration is None:
             assert self._batch_size is not None
             return self._batch_size
         if longest <= 0:
             return len(self._by_length)
-        return max(1, int(min(self._batch_duration / longest, _MOST_ROWS)))
+        return max(1, int(min(self._batch_duration / longest, _MAX_BATCH_SIZE)))
 
     def _fit_buckets(self, ascending: NDArray[np.float64]) -> list[int]:
+        """Ends of buckets that each span `_BUCKET_SPAN` in length, or more where utterances are too few."""
         ends, start, count = [], 0, len(ascending)
+
+        def is_large_enough(last: int) -> bool:
+            return last + 1 - start >= self._min_bucket_size(ascending.item(last))
+
         while start < count:
             # A search, because a batch by duration shrinks as the bucket takes in longer utterances.
-            last = bisect.bisect_left(
-                range(count - 1), 0, lo=start, key=lambda index: index + 1 - start - self._fewest(ascending.item(index))
-            )
+            last = bisect.bisect_left(range(count - 1), True, lo=start, key=is_large_enough)
             longest = max(ascending[last], ascending[start] * _BUCKET_SPAN)
             start = int(np.searchsorted(ascending, longest, side="right"))
-            if count - start < self._fewest(ascending[-1]):
+            if count - start < self._min_bucket_size(ascending[-1]):
                 start = count
             ends.append(start)
         return ends
 
-    def _fewest(self, longest: float) -> int:
-        return _MIN_BATCHES_IN_BUCKET * self._rows(longest)
+    def _min_bucket_size(self, longest: float) -> int:
+        return _MIN_BATCHES_IN_BUCKET * self._batch_size_for(longest)
 
     def _cut_steps(self, ascending: NDArray[np.float64]) -> tuple[NDArray[np.int64], int]:
-        """Where steps begin and end in the sorted row, `[steps + 1]`, and how many of them are full."""
+        """Where steps begin and end in the sorted list, `[steps + 1]`, and how many of them are full."""
         bounds, position = [np.zeros(1, dtype=np.int64)], 0
         for end in self._bucket_ends:  # What a bucket leaves over joins the next one's first step.
-            stride = self._rows(ascending[end - 1]) * self.world_size
+            stride = self._batch_size_for(ascending[end - 1]) * self.world_size
             bounds.append(np.arange(position + stride, end + 1, stride, dtype=np.int64))
             position += stride * len(bounds[-1])
         full_steps = sum(map(len, bounds)) - 1
@@ -140,8 +145,8 @@ class BatchPlan:
         return np.concatenate(bounds), full_steps
 
 
-def _spread_out(count: int, start: float) -> NDArray[np.intp]:
-    """A permutation in which every few neighbours cover the whole range.
+def _golden_ratio_permutation(count: int, start: float) -> NDArray[np.intp]:
+    """A low-discrepancy permutation of `range(count)`: any few consecutive values cover the whole range.
 
     A shuffle has runs of only short or only long batches, and models learned less from it.
     """
@@ -149,7 +154,7 @@ def _spread_out(count: int, start: float) -> NDArray[np.intp]:
     return positions.argsort(kind="stable").argsort(kind="stable")
 
 
-def _even(ascending: NDArray[np.float64], num_buckets: int) -> list[int]:
+def _equal_duration_buckets(ascending: NDArray[np.float64], num_buckets: int) -> list[int]:
     """Ends of buckets that hold equally much audio."""
     if not len(ascending):
         return []

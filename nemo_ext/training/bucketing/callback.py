@@ -1,4 +1,4 @@
-"""Training batches of similar length."""
+"""The callback that trains on batches of similar length."""
 
 import os
 from contextlib import ExitStack
@@ -14,17 +14,19 @@ from torch import Tensor
 from nemo_ext.errors import InputError
 from nemo_ext.training import loader_inspection as inspection
 from nemo_ext.training.bucketing.batch_plan import BatchPlan, check_plan_options
-from nemo_ext.training.bucketing.bookmark import Bookmark, Order
-from nemo_ext.training.bucketing.loader import BucketedLoader
-from nemo_ext.training.bucketing.loss_weights import LossWeighting, why_not_weighted
-from nemo_ext.training.bucketing.planning import plan_for, refusal
-from nemo_ext.training.bucketing.schedule import is_estimated, schedule_length
-from nemo_ext.training.trainer.checkpoint import callback_state, has_progress
-from nemo_ext.training.trainer.graphs import captures_whole_steps
-from nemo_ext.training.trainer.hook import Layer, LoaderCallback
-from nemo_ext.training.trainer.loops import discard_training_loaders, positioning_each_epoch
-from nemo_ext.training.trainer.ranks import gathered, require_ddp
-from nemo_ext.training.trainer.sources import training_loaders
+from nemo_ext.training.bucketing.loader import BucketedLoader, plan_batches, unsupported
+from nemo_ext.training.bucketing.loss_weights import LossWeighting, unweightable_reason
+from nemo_ext.training.bucketing.lr_schedule import is_schedule_length_estimated, override_schedule_length
+from nemo_ext.training.bucketing.resume import BatchOrder, ResumeTracker
+from nemo_ext.training.lightning_internals import (
+    before_first_batch,
+    callback_state,
+    discard_training_loaders,
+    has_progress,
+    training_loaders,
+)
+from nemo_ext.training.loader_callback import Layer, LoaderCallback, captures_cuda_graph, require_ddp
+from nemo_ext.training.ranks import all_gather
 
 _STATE_VERSION = 1
 
@@ -35,14 +37,14 @@ class LengthBucketing(LoaderCallback):
     Args:
         batch_duration: the most seconds of audio in a rank's batch, padding included. None keeps the batch size.
         num_buckets: None fits the buckets to the data; 1 is plain shuffling.
-        seed: of the batches. None follows `seed_everything`.
+        seed: seeds the shuffling. None follows `seed_everything`.
 
     Example:
         Trainer(callbacks=[LengthBucketing(batch_duration=600)]).fit(model)
     """
 
     layer = Layer.BATCHING
-    serves = "training loader, and only those are bucketed"
+    unused_reason = "the run has no training loader, and only those are bucketed"
 
     def __init__(self, batch_duration: float | None = None, num_buckets: int | None = None, seed: int | None = None):
         check_plan_options(batch_duration, num_buckets, seed)
@@ -53,7 +55,7 @@ class LengthBucketing(LoaderCallback):
         self._run_seed = 0
         self._awaits_loader = False
         self._loader: BucketedLoader | None = None
-        self._bookmark = Bookmark()
+        self._resume = ResumeTracker()
         self._weighting = LossWeighting()
         self._until_fit_starts, self._until_fit_ends = ExitStack(), ExitStack()
 
@@ -62,17 +64,17 @@ class LengthBucketing(LoaderCallback):
         if stage != TrainerFn.FITTING:
             return
         self.release(trainer)
-        self._fingerprint, self._bookmark = None, Bookmark()
+        self._fingerprint, self._resume = None, ResumeTracker()
         seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())) if self.seed is None else self.seed
-        self._run_seed = gathered(trainer, seed)[0]
+        self._run_seed = all_gather(trainer, seed)[0]
         _set_up_deferred_data(trainer, pl_module)
         loaders = training_loaders(trainer)
         self._awaits_loader = not loaders  # The model's own `setup`, which comes next, may build one.
-        if (plan := self._take_over(trainer, loaders)) is not None:
-            self._until_fit_starts.enter_context(schedule_length(trainer, pl_module, len(plan)))
+        if (plan := self._start_bucketing(trainer, loaders)) is not None:
+            self._until_fit_starts.enter_context(override_schedule_length(trainer, pl_module, len(plan)))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._take_over_late_loader(trainer)
+        self._start_bucketing_late_loader(trainer)
         if self._plan is None or not has_progress(checkpoint):
             return
         state = callback_state(checkpoint, self.state_key)
@@ -80,22 +82,22 @@ class LengthBucketing(LoaderCallback):
             raise InputError("The checkpoint's LengthBucketing state is from a later nemo_ext; upgrade nemo_ext.")
         if self.seed is None and state.get("seed") is not None:
             self._run_seed = state["seed"]
-        self._bookmark.restore(trainer, checkpoint, state)
+        self._resume.restore(trainer, checkpoint, state)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._until_fit_starts.close()
-        self._take_over_late_loader(trainer)
+        self._start_bucketing_late_loader(trainer)
 
     def wrap_loader(self, trainer: Trainer, loader: Any) -> Any:
         if not trainer.training or self._plan is None:
             return loader
-        plan = self._plan if _is_batched_alike(loader, self._planned_loader) else self._make_plan(trainer, loader)
+        plan = self._plan if _has_same_batches(loader, self._planned_loader) else self._make_plan(trainer, loader)
         self._loader = BucketedLoader(loader, plan, seed=self._run_seed, rank=trainer.global_rank)
         return self._loader
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._loader is not None:
-            self._bookmark.begin_batch(trainer, batch_idx)
+            self._resume.begin_batch(trainer, batch_idx)
             self._weighting.begin_step(pl_module, batch, trainer.world_size, self._loader.weight(batch_idx))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -114,21 +116,22 @@ class LengthBucketing(LoaderCallback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._fingerprint is not None and "callbacks" in checkpoint:
-            callback_state(checkpoint, self.state_key).update(self._bookmark.state(trainer))
+            callback_state(checkpoint, self.state_key).update(self._resume.state(trainer))
 
     def release(self, trainer: Trainer) -> None:
-        # The bookmark stays, for a checkpoint that is saved after the run.
+        # The resume tracker stays, for a checkpoint that is saved after the run.
         self._weighting.end_step()
         self._until_fit_starts.close()
         self._until_fit_ends.close()
         self._plan = self._planned_loader = self._loader = None
         self._awaits_loader = False
 
-    def _take_over(self, trainer: Trainer, loaders: list[Any]) -> BatchPlan | None:
+    def _start_bucketing(self, trainer: Trainer, loaders: list[Any]) -> BatchPlan | None:
+        """Check the run and plan its batches. None if there is no loader to bucket."""
         if not loaders:
             return None
         if all(map(inspection.lhotse_parts, loaders)):
-            self.explain_idleness("lhotse does its own bucketing, which train_ds.use_bucketing=true turns on")
+            self.warn_unused("lhotse does its own bucketing, which train_ds.use_bucketing=true turns on")
             return None
         _check_run(trainer, loaders)
         plan = self._make_plan(trainer, loaders[0])
@@ -138,46 +141,46 @@ class LengthBucketing(LoaderCallback):
                 "trainer before now got the count without bucketing."
             )
             discard_training_loaders(trainer)
-        self._until_fit_ends.enter_context(positioning_each_epoch(trainer, lambda: self._position_loader(trainer)))
+        self._until_fit_ends.enter_context(before_first_batch(trainer, lambda: self._seek_loader(trainer)))
         return plan
 
-    def _take_over_late_loader(self, trainer: Trainer) -> None:
+    def _start_bucketing_late_loader(self, trainer: Trainer) -> None:
         if not self._awaits_loader:
             return
         self._awaits_loader = False
-        plan = self._take_over(trainer, training_loaders(trainer))
-        if plan and is_estimated(trainer, trainer.lightning_module):
+        plan = self._start_bucketing(trainer, training_loaders(trainer))
+        if plan and is_schedule_length_estimated(trainer, trainer.lightning_module):
             logging.warning(
-                f"LengthBucketing met the training loader too late to tell the schedule of its {len(plan)} batches "
-                "an epoch; set optim.sched.max_steps, or build the loader before `fit`."
+                f"LengthBucketing makes {len(plan)} batches an epoch, but the training loader was built too late for "
+                "the learning-rate schedule to use that; set optim.sched.max_steps, or build the loader before `fit`."
             )
 
     def _make_plan(self, trainer: Trainer, loader: Any) -> BatchPlan:
-        plan = plan_for(trainer, loader, self.batch_duration, self.num_buckets)
+        plan = plan_batches(trainer, loader, self.batch_duration, self.num_buckets)
         self._plan, self._planned_loader, self._fingerprint = plan, loader, plan.fingerprint
         return plan
 
-    def _position_loader(self, trainer: Trainer) -> None:
-        """At the last moment, since Lightning may set up the loader before the checkpoint is read, or twice."""
+    def _seek_loader(self, trainer: Trainer) -> None:
+        """Runs just before the first fetch: Lightning may set up the loader twice, or before it reads a checkpoint."""
         if self._loader is not None:
-            step = self._bookmark.begin_epoch(trainer, Order(self._fingerprint, self._run_seed))
+            step = self._resume.begin_epoch(trainer, BatchOrder(self._fingerprint, self._run_seed))
             self._loader.sampler.seed = self._run_seed
             self._loader.start_at(trainer.current_epoch, len(self._loader) if step is None else step)
 
 
 def _check_run(trainer: Trainer, loaders: list[Any]) -> None:
     if len(loaders) > 1:
-        raise refusal(f"there are {len(loaders)} training loaders, and it plans the epoch of one")
+        raise unsupported(f"there are {len(loaders)} training loaders, and it can bucket only one")
     require_ddp(trainer, "LengthBucketing")
     if trainer.overfit_batches:  # type: ignore[attr-defined]
-        raise refusal("trainer.overfit_batches needs the same batches every epoch")
-    if captures_whole_steps(trainer):
-        raise refusal("CUDAGraphCallback needs batches of one shape")
-    if trainer.world_size > 1 and (reason := why_not_weighted(trainer.lightning_module)):
-        raise refusal(reason)
+        raise unsupported("trainer.overfit_batches needs the same batches every epoch")
+    if captures_cuda_graph(trainer):
+        raise unsupported("CUDAGraphCallback needs batches of one shape")
+    if trainer.world_size > 1 and (reason := unweightable_reason(trainer.lightning_module)):
+        raise unsupported(reason)
 
 
-def _is_batched_alike(loader: Any, planned: Any) -> bool:
+def _has_same_batches(loader: Any, planned: Any) -> bool:
     same_data = getattr(loader, "dataset", None) is planned.dataset
     return same_data and inspection.batch_size_of(loader) == inspection.batch_size_of(planned)
 

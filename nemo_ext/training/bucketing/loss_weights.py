@@ -9,12 +9,12 @@ divides by the number of ranks, so the term's gradient is multiplied by
 utterances on ranks that computed the term at all; EMTTS drops its phoneme loss on random ranks, and the others must
 not make up for that. A summed term has `weight = ranks`.
 
-The whole loss gets the weight of a term that counts utterances, and any other term the ratio of its own weight to that.
-Hooks scale the gradients and leave the loss values alone, so logs keep their meaning.
+A hook on the total loss applies the weight of a mean over utterances. A term with another denominator gets a second
+hook, which corrects that to its own weight. Hooks scale only the gradients, so the logged losses are unchanged.
 
-Bucketing gathers utterances with no tokens, such as noise clips of one length, into the same batch. Its term is then
-divided by 1, not 0, and `count_share` has that 1 above the line: the rank's sum still counts, as in one process. If no
-rank has a token, the weight is 0.
+Bucketing can fill a batch with utterances that have no tokens, such as noise clips of one length. The rank then uses a
+count of 1, both to divide its term and as the numerator of `count_share`. The two cancel, so its sum still counts, as
+in one process. If no rank has a token, the weight is 0.
 """
 
 from contextlib import ExitStack
@@ -24,19 +24,20 @@ import torch
 from nemo.utils import logging
 from torch import Tensor, distributed
 
-from nemo_ext.errors import cannot_serve
 from nemo_ext.training.families import family_of
 from nemo_ext.training.families.base import Denominator, Family
+from nemo_ext.training.loader_callback import unsupported_run
 
 
-def why_not_weighted(model: object) -> str | None:
+def unweightable_reason(model: object) -> str | None:
+    """Why the ranks' losses cannot be weighted for this model, or None."""
     if (family := family_of(model)) is None:
         return f"it cannot tell what the loss of {type(model).__name__} divides by, and so cannot weight the ranks"
-    return family.why_loss_is_unknown()
+    return family.unsupported_loss_reason()
 
 
 class LossWeighting:
-    """The weights of each step of a run in turn."""
+    """Weights each training step of a run, and remembers whether one had no tokens."""
 
     def __init__(self) -> None:
         self._step: StepWeights | None = None
@@ -47,7 +48,7 @@ class LossWeighting:
         self.end_step()
         family = family_of(model)
         if family is not None and (ranks > 1 or family.may_divide_by_zero()):
-            self._step = StepWeights(family, batch, is_dummy=weight == 0, weight=weight, ranks=ranks)
+            self._step = StepWeights(family, batch, weight=weight, ranks=ranks)
 
     def apply(self, loss: Tensor) -> None:
         if self._step is not None:
@@ -60,7 +61,7 @@ class LossWeighting:
             self._step = None
 
     def report_empty_steps(self) -> None:
-        """Waits for the device, so not for every step."""
+        """Call once an epoch: reading the flag makes the host wait for the device."""
         if not self._has_reported and self._had_empty_step:
             self._has_reported = True
             logging.warning(
@@ -73,27 +74,28 @@ class StepWeights:
     """The weights of one training step. Create it before the forward pass.
 
     Args:
-        weight: of a term that counts utterances. The batch plan knows it, so such terms need no collective.
+        weight: the weight of a mean over utterances, 0 for a dummy batch. The batch plan knows it, so such terms
+            need no collective.
     """
 
-    def __init__(self, family: Family, batch: Any, is_dummy: bool, *, weight: float = 1.0, ranks: int = 1) -> None:
+    def __init__(self, family: Family, batch: Any, *, weight: float = 1.0, ranks: int = 1) -> None:
         self.is_empty: Tensor | bool = False
-        self._family, self._weight, self._ranks = family, 0.0 if is_dummy else weight, ranks
+        self._family, self._weight, self._ranks = family, weight, ranks
         self._utterances = family.utterances(batch)
         self._terms = {term.name: term for term in family.loss_terms()}
         self._counts: dict[str, Tensor] = {}
         self._corrections: dict[str, Tensor | float] = {}
         self._undo = ExitStack()
-        self._undo.enter_context(family.avoiding_zero_denominators())
-        self._undo.enter_context(family.watching_losses(self._on_term))
+        self._undo.enter_context(family.clamp_denominators())
+        self._undo.enter_context(family.hook_losses(self._on_term))
 
     def apply(self, loss: Tensor) -> None:
         """Call on every rank between the forward and the backward pass. The counts never leave the device."""
         self.close()
-        if reason := self._family.why_reports_are_missing(list(self._terms.values()), set(self._counts)):
-            raise cannot_serve("LengthBucketing", reason)
+        if reason := self._family.missing_term_reason(list(self._terms.values()), set(self._counts)):
+            raise unsupported_run("LengthBucketing", reason)
         # Every rank lists the same terms, even one that it did not compute in this step.
-        counted = [name for name, term in self._terms.items() if term.denominator is Denominator.OWN_COUNT]
+        counted = [name for name, term in self._terms.items() if term.denominator is Denominator.ELEMENTS]
         summed = [name for name, term in self._terms.items() if term.denominator is Denominator.NONE]
         ranks_over_weight = self._ranks / self._weight if self._weight else 0.0
         self._corrections = dict.fromkeys(summed, ranks_over_weight)
@@ -106,7 +108,7 @@ class StepWeights:
         self._undo.close()
 
     def _shares(self, counted: list[str], device: torch.device) -> Tensor:
-        """`count_share * coverage` for each of the `counted` terms."""
+        """`count_share * coverage` for each of the `counted` terms, from one all-reduce."""
 
         def on_device(value: int) -> Tensor:  # `torch.tensor` would make the host wait for the copy.
             return torch.full((), value, dtype=torch.float32, device=device)

@@ -1,1 +1,1 @@
-"""The parts of `ExactEvaluation`."""
+"""`ExactEvaluation`: the callback, the sharding of its loaders, and the check that their data is whole."""

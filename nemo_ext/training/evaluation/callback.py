@@ -1,4 +1,4 @@
-"""Validation and test metrics in which every utterance counts once."""
+"""The callback that counts every utterance once in validation and test metrics."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -10,12 +10,10 @@ from nemo.utils import logging
 from nemo_ext.training.evaluation.coverage import check_shards
 from nemo_ext.training.evaluation.sharding import check_loader, shard
 from nemo_ext.training.families import family_of
-from nemo_ext.training.families.scorer import UTTERANCES, Scorer, refusal, unknown_family
-from nemo_ext.training.totals import Totals
-from nemo_ext.training.trainer.checkpoint import restart_validation
-from nemo_ext.training.trainer.hook import Layer, LoaderCallback
-from nemo_ext.training.trainer.ranks import gathered, require_ddp
-from nemo_ext.training.trainer.sources import flattened, validation_loaders
+from nemo_ext.training.families.scorer import UTTERANCES, Scorer, Totals, unknown_family, unsupported
+from nemo_ext.training.lightning_internals import flatten_loaders, restart_validation, validation_loaders
+from nemo_ext.training.loader_callback import Layer, LoaderCallback, require_ddp
+from nemo_ext.training.ranks import all_gather
 
 
 class ExactEvaluation(LoaderCallback):
@@ -26,18 +24,18 @@ class ExactEvaluation(LoaderCallback):
     """
 
     layer = Layer.BATCHING
-    serves = "validation or test data"
+    unused_reason = "the run has no validation or test data"
 
     def __init__(self) -> None:
         self._evaluation: _Evaluation | None = None
         self._is_announced = False
-        self._whole: list[Any] = []  # the datasets whose shards this run has checked
+        self._checked_datasets: list[Any] = []
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # The first validation may be hours away.
+        # Check now: the first validation may be hours away.
         loaders = validation_loaders(trainer) if trainer.enable_validation else []
         if not loaders:
-            self.explain_idleness("this fit does not validate; see model.validation_ds and trainer.limit_val_batches")
+            self.warn_unused("this fit does not validate; see model.validation_ds and trainer.limit_val_batches")
         for loader in loaders:
             _check_model(trainer, "val")
             self._check_set(trainer, loader)
@@ -50,17 +48,17 @@ class ExactEvaluation(LoaderCallback):
             return loader
         _check_model(trainer, "test" if trainer.testing else "val")
         self._check_set(trainer, loader)
-        own_part = shard(trainer, loader)
+        own_shard = shard(trainer, loader)
         if not self._is_announced:
             self._is_announced = True
             logging.info("ExactEvaluation is on: validation and test metrics count each utterance once.")
-        return own_part
+        return own_shard
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._evaluation = _Evaluation(_scorer_for(pl_module, "val"), flattened(trainer.val_dataloaders))
+        self._evaluation = _Evaluation(_scorer_for(pl_module, "val"), flatten_loaders(trainer.val_dataloaders))
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._evaluation = _Evaluation(_scorer_for(pl_module, "test"), flattened(trainer.test_dataloaders))
+        self._evaluation = _Evaluation(_scorer_for(pl_module, "test"), flatten_loaders(trainer.test_dataloaders))
 
     def on_validation_batch_end(
         self,
@@ -77,29 +75,29 @@ class ExactEvaluation(LoaderCallback):
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._replace(trainer, pl_module.validation_step_outputs)
+        self._replace_step_outputs(trainer, pl_module.validation_step_outputs)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._replace(trainer, pl_module.test_step_outputs)
+        self._replace_step_outputs(trainer, pl_module.test_step_outputs)
 
     def release(self, trainer: Trainer) -> None:
-        self._whole = []
+        self._checked_datasets = []
         if self._evaluation is not None:
             self._evaluation.abandon()
             self._evaluation = None
 
     def _check_set(self, trainer: Trainer, loader: Any) -> None:
         check_loader(loader)
-        if not any(dataset is loader.dataset for dataset in self._whole):
+        if not any(dataset is loader.dataset for dataset in self._checked_datasets):
             check_shards(trainer, loader)
-            self._whole.append(loader.dataset)
+            self._checked_datasets.append(loader.dataset)
 
-    def _replace(self, trainer: Trainer, step_outputs: list[Any]) -> None:
-        """The model's hook runs next, and finds one step for each set: the same on every rank."""
+    def _replace_step_outputs(self, trainer: Trainer, step_outputs: list[Any]) -> None:
+        """Leave one output for each set, the same on every rank, for the model's end-of-epoch hook to log."""
         assert self._evaluation is not None
         self._evaluation.close()
         whole_sets = self._evaluation.whole_set_outputs(trainer)
-        self._evaluation = None  # Only now, so that `release` clears the outputs of a pass that is refused.
+        self._evaluation = None  # Last, so that `release` still clears the outputs if the line above raises.
         step_outputs[:] = whole_sets if len(whole_sets) > 1 else whole_sets[0]
 
 
@@ -115,23 +113,23 @@ class _Evaluation:
 
     def add(self, output: Any, batch: Any, step: int, set_index: int) -> None:
         if not isinstance(output, Mapping):
-            raise refusal(f"the evaluation step of {type(self._scorer.model).__name__} does not return its metrics")
+            raise unsupported(f"the evaluation step of {type(self._scorer.model).__name__} does not return its metrics")
         self._steps[set_index] = step + 1
         if not self._shards[set_index].is_dummy(step):
             self._scorer.add(self._totals[set_index], output, batch)
 
     def whole_set_outputs(self, trainer: Trainer) -> list[list[dict[str, Any]]]:
-        merged = [Totals.merged(parts) for parts in zip(*gathered(trainer, self._totals), strict=True)]
-        for own_part, totals, steps in zip(self._shards, merged, self._steps, strict=True):
-            if hasattr(own_part, "check_scored"):
-                own_part.check_scored(int(totals.sums.get(UTTERANCES, 0)), steps * trainer.world_size)
+        merged = [Totals.merged(parts) for parts in zip(*all_gather(trainer, self._totals), strict=True)]
+        for own_shard, totals, steps in zip(self._shards, merged, self._steps, strict=True):
+            if hasattr(own_shard, "check_scored"):  # Not `isinstance`: a Prefetcher may wrap the shard.
+                own_shard.check_scored(int(totals.sums.get(UTTERANCES, 0)), steps * trainer.world_size)
         return [[self._scorer.whole_set_output(totals)] if UTTERANCES in totals else [] for totals in merged]
 
     def close(self) -> None:
         self._undo.close()
 
     def abandon(self) -> None:
-        """The outputs so far hold dummies and other reductions, and NeMo would average them into its next pass."""
+        """Drop the outputs so far. They include dummy batches, and NeMo would average them into its next pass."""
         self.close()
         model = self._scorer.model
         outputs = model.validation_step_outputs if self._scorer.prefix == "val" else model.test_step_outputs

@@ -2,14 +2,13 @@
 
 from nemo_ext.training.families.base import Family
 from nemo_ext.training.families.canary import CanaryFamily
-from nemo_ext.training.families.ctc import CtcFamily
+from nemo_ext.training.families.ctc_transducer import CtcFamily, HybridFamily, TransducerFamily
 from nemo_ext.training.families.emtts import EmttsFamily
-from nemo_ext.training.families.hybrid import HybridFamily
-from nemo_ext.training.families.transducer import TransducerFamily
 
 # A hybrid is a transducer too, so it comes first.
 _FAMILIES: tuple[type[Family], ...] = (CtcFamily, HybridFamily, TransducerFamily, CanaryFamily, EmttsFamily)
 
 
 def family_of(model: object) -> Family | None:
-    return next((family(model) for family in _FAMILIES if family.serves(model)), None)
+    """The adapter for `model`; None for a model of no known family."""
+    return next((family(model) for family in _FAMILIES if family.matches(model)), None)

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 class Denominator(enum.Enum):
-    """What a loss divides its sum by, which is what a batch's share of a larger mean depends on."""
+    """What a loss divides its sum by. It decides how much one batch weighs in the mean over several."""
 
     UTTERANCES = enum.auto()
-    OWN_COUNT = enum.auto()  # tokens, frames or labels
+    ELEMENTS = enum.auto()  # tokens, frames or labels
     NONE = enum.auto()
 
 
@@ -30,49 +30,50 @@ class LossTerm:
     is_optional: bool = False
 
 
-# Told a term's name, its value, and its own count.
+# Called with a term's name, its value, and the number of tokens, frames or labels in it.
 LossListener = Callable[[str, Tensor, Tensor], None]
 
 
 class Family(ABC):
-    """An adapter around one model."""
+    """An adapter that describes one model's batches, losses and metrics."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
 
     @staticmethod
     @abstractmethod
-    def serves(model: object) -> bool: ...
+    def matches(model: object) -> bool: ...
 
     @abstractmethod
-    def utterances(self, batch: Any) -> int: ...
+    def utterances(self, batch: Any) -> int:
+        """How many utterances `batch` holds."""
 
     @abstractmethod
-    def why_loss_is_unknown(self) -> str | None:
-        """Why `loss_terms` cannot describe this model's loss, if it cannot."""
+    def unsupported_loss_reason(self) -> str | None:
+        """Why `loss_terms` cannot describe this model's loss, or None."""
 
     @abstractmethod
     def loss_terms(self) -> list[LossTerm]:
-        """The same on every rank, and at every step."""
+        """The parts of the loss. The list must be the same on every rank, and at every step."""
 
     @abstractmethod
-    def watching_losses(self, listener: LossListener) -> AbstractContextManager[object]:
+    def hook_losses(self, listener: LossListener) -> AbstractContextManager[object]:
         """In the block, each term reports to `listener` whenever it is computed."""
 
     @abstractmethod
     def scorer(self, prefix: str) -> "Scorer":
-        """Raise if the metrics of `val` or `test` cannot be made exact."""
+        """A scorer for the stage `val` or `test`. Raises if its metrics cannot be made exact."""
 
     def may_divide_by_zero(self) -> bool:
-        """Whether a batch with nothing to count makes a known loss term infinite."""
+        """Whether a batch with no tokens makes one of the loss terms infinite."""
         return False
 
-    def avoiding_zero_denominators(self) -> AbstractContextManager[object]:
-        """In the block, a term divides by 1 where it would divide by 0. Enter it before `watching_losses`."""
+    def clamp_denominators(self) -> AbstractContextManager[object]:
+        """In the block, a term divides by 1 where it would divide by 0. Enter it before `hook_losses`."""
         return nullcontext()
 
-    def why_reports_are_missing(self, terms: list[LossTerm], reported: set[str]) -> str | None:
-        """A term that does not divide by the utterances has to be corrected, and so has to be seen."""
+    def missing_term_reason(self, terms: list[LossTerm], reported: set[str]) -> str | None:
+        """Names a term that a step should have reported and did not. Without its count, it cannot be weighted."""
         for term in terms:
             if term.denominator is not Denominator.UTTERANCES and not term.is_optional and term.name not in reported:
                 return (

@@ -1,1 +1,1 @@
-"""Loading and copying batches in the background. All but `callback` is plain torch."""
+"""Loading and copying batches in the background. Only `callback` needs NeMo and Lightning."""

@@ -1,4 +1,4 @@
-"""Background hand-over and device copy for every loader of a trainer."""
+"""The callback that wraps each of a trainer's loaders in a `Prefetcher`."""
 
 import functools
 import math
@@ -13,14 +13,17 @@ from nemo.utils import logging
 from torch.utils.data import DataLoader
 
 from nemo_ext.checks import check_whole
-from nemo_ext.errors import cannot_serve
-from nemo_ext.training.loader_inspection import samples_from_global_generator
+from nemo_ext.training.lightning_internals import (
+    active_loop,
+    batch_limit,
+    batches_left,
+    existing_loaders,
+    flatten_loaders,
+)
+from nemo_ext.training.loader_callback import Layer, LoaderCallback, captures_cuda_graph, unsupported_run
+from nemo_ext.training.loader_inspection import uses_global_rng
 from nemo_ext.training.loader_wrapper import LoaderWrapper
 from nemo_ext.training.prefetch.prefetcher import Prefetcher
-from nemo_ext.training.trainer.graphs import captures_whole_steps
-from nemo_ext.training.trainer.hook import Layer, LoaderCallback
-from nemo_ext.training.trainer.loops import active_loop, batches_left
-from nemo_ext.training.trainer.sources import batch_limit, flattened, loaders_at_hand
 
 _BREAKS_CAPTURE = "CUDAGraphCallback captures in global mode, which an allocation on another thread would break"
 
@@ -36,7 +39,7 @@ class Prefetch(LoaderCallback):
     """
 
     layer = Layer.PREFETCH
-    serves = "torch DataLoader for training, validation or testing"
+    unused_reason = "the run has no torch DataLoader for training, validation or testing"
 
     def __init__(self, depth: int = 2) -> None:
         check_whole("depth", depth, least=1)
@@ -44,26 +47,26 @@ class Prefetch(LoaderCallback):
 
     def why_not_useful(self, trainer: Trainer) -> str | None:
         """Why this run would refuse the callback, or give it nothing at all to do. Callable from `setup` on."""
-        if captures_whole_steps(trainer):
+        if captures_cuda_graph(trainer):
             return _BREAKS_CAPTURE
         if trainer.state.fn == TrainerFn.PREDICTING:
-            return "it does not serve trainer.predict"
-        if (loaders := loaders_at_hand(trainer)) is None:
+            return "it does not support trainer.predict"
+        if (loaders := existing_loaders(trainer)) is None:
             return None
-        served = [loader for loader in loaders if isinstance(loader, (DataLoader, LoaderWrapper))]
-        if not served:
+        supported = [loader for loader in loaders if isinstance(loader, (DataLoader, LoaderWrapper))]
+        if not supported:
             return "this run has no torch DataLoader"
-        if trainer.strategy.root_device.type == "cpu" and not any(loader.num_workers for loader in served):
+        if trainer.strategy.root_device.type == "cpu" and not any(loader.num_workers for loader in supported):
             return "every loader has num_workers=0, and the batches stay on the CPU"
         return None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if captures_whole_steps(trainer):
-            raise cannot_serve("Prefetch", _BREAKS_CAPTURE)
+        if captures_cuda_graph(trainer):
+            raise unsupported_run("Prefetch", _BREAKS_CAPTURE)
         super().setup(trainer, pl_module, stage)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if any(isinstance(loader, DataLoader) for loader in flattened(trainer.train_dataloader)):
+        if any(isinstance(loader, DataLoader) for loader in flatten_loaders(trainer.train_dataloader)):
             # Setting it up again would draw new seeds for its workers.
             logging.warning(
                 "Prefetch leaves the training loader alone: something that came earlier in `setup` started it, as "
@@ -77,23 +80,24 @@ class Prefetch(LoaderCallback):
             logging.warning(f"Prefetch leaves this {type(loader).__name__} alone: it is not a torch DataLoader.")
             return loader
         device = trainer.strategy.root_device
-        if device.type != "cpu" and (hook := _custom_transfer(trainer)):
+        if device.type != "cpu" and (hook := _overridden_transfer_hook(trainer)):
             logging.warning(f"Prefetch leaves the copy to {device} to Lightning: `{hook}` expects a batch on the CPU.")
             device = torch.device("cpu")
         if device.type == "cpu" and loader.num_workers == 0:
             logging.info("Prefetch has nothing to do for a loader with num_workers=0 whose batches stay on the CPU.")
         prefetcher = Prefetcher(loader, device, self.depth)
-        prefetcher._is_shared = True
-        prefetcher._expected_batches = functools.partial(_batches_to_be_taken, trainer, active_loop(trainer), loader)
-        # What draws from this process's generators must keep its turn with the model, which may draw from them too.
+        prefetcher._under_trainer = True
+        prefetcher._read_limit = functools.partial(_batches_lightning_will_fetch, trainer, active_loop(trainer), loader)
+        # A dataset or sampler that uses this process's random generators shares them with the model. Reading ahead
+        # would change the order of their draws, and so the results of a seeded run.
         if loader.num_workers == 0:
-            prefetcher._expected_batches = _none_ahead
-        elif samples_from_global_generator(loader.sampler):
+            prefetcher._read_limit = _no_read_ahead
+        elif uses_global_rng(loader.sampler):
             logging.warning(
                 "Prefetch does not read ahead of a lhotse sampler that draws from Python's global generator, as "
                 "truncate_duration with truncate_offset_type=random makes it do: the batches could change."
             )
-            prefetcher._expected_batches = _none_ahead
+            prefetcher._read_limit = _no_read_ahead
         return prefetcher
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -110,11 +114,11 @@ class Prefetch(LoaderCallback):
             _close(loaders)
 
 
-def _none_ahead() -> float:
+def _no_read_ahead() -> float:
     return 0
 
 
-def _batches_to_be_taken(trainer: Trainer, loop: Any, loader: Any) -> float:
+def _batches_lightning_will_fetch(trainer: Trainer, loop: Any, loader: Any) -> float:
     """How many batches Lightning will take in the pass now starting.
 
     Reading past them would drop data from a stream that goes on in the next epoch, and move the random state of
@@ -123,14 +127,15 @@ def _batches_to_be_taken(trainer: Trainer, loop: Any, loader: Any) -> float:
     if loop is trainer.fit_loop:
         steps = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
         return min(batches_left(loop), steps * trainer.accumulate_grad_batches)
-    # An evaluation's pass goes through all its sets, and the limits are for each.
+    # `batches_left` counts all the evaluation sets together, while the limits apply to each.
     limit = batch_limit(trainer)
     if isinstance(limit, float):
         limit = math.inf if limit == 1 else int(len(loader) * limit)
     return min(batches_left(loop), limit, trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf)
 
 
-def _custom_transfer(trainer: Trainer) -> str | None:
+def _overridden_transfer_hook(trainer: Trainer) -> str | None:
+    """The name of a hook of the user's that gets batches before Lightning has moved them, or None."""
     owners = ((trainer.lightning_module, LightningModule), (getattr(trainer, "datamodule", None), LightningDataModule))
     for hook in ("on_before_batch_transfer", "transfer_batch_to_device"):
         if any(is_overridden(hook, owner, parent) for owner, parent in owners):
@@ -142,6 +147,6 @@ def _custom_transfer(trainer: Trainer) -> str | None:
 
 
 def _close(loaders: Any) -> None:
-    for loader in flattened(loaders):
+    for loader in flatten_loaders(loaders):
         if isinstance(loader, Prefetcher):
             loader.close()

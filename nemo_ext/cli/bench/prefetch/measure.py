@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 from nemo_ext.cli.measuring.report import table
 from nemo_ext.cli.measuring.timing import Spread
 from nemo_ext.ops.devices import now
-from nemo_ext.training.prefetch.nested import map_tensors
 from nemo_ext.training.prefetch.prefetcher import Prefetcher
+from nemo_ext.training.prefetch.transfer import map_tensors
 
 WORKERS = 2
 WARM_UP_BATCHES = 4

@@ -11,6 +11,7 @@ from omegaconf import DictConfig, open_dict
 
 
 def accumulation_in(trainer: Any, epoch: int) -> int:
+    """The batches accumulated into one optimizer step in `epoch`."""
     for callback in trainer.callbacks:
         if isinstance(callback, GradientAccumulationScheduler):
             return callback.get_accumulate_grad_batches(epoch)
@@ -23,7 +24,7 @@ def optimizer_steps(trainer: Trainer, batches_per_epoch: int) -> int:
     return sum(math.ceil(batches / accumulation_in(trainer, epoch)) for epoch in range(trainer.max_epochs or 0))
 
 
-def is_estimated(trainer: Trainer, model: Any) -> bool:
+def is_schedule_length_estimated(trainer: Trainer, model: Any) -> bool:
     """Whether NeMo would estimate the schedule's length from the batch size."""
     schedule = _schedule(model)
     return (
@@ -35,9 +36,9 @@ def is_estimated(trainer: Trainer, model: Any) -> bool:
 
 
 @contextmanager
-def schedule_length(trainer: Trainer, model: Any, batches_per_epoch: int) -> Iterator[None]:
-    """Set `optim.sched.max_steps` for a while. Left there, the count would reach `.nemo` files and later runs."""
-    if not is_estimated(trainer, model):
+def override_schedule_length(trainer: Trainer, model: Any, batches_per_epoch: int) -> Iterator[None]:
+    """Set `optim.sched.max_steps` in the block. If it stayed, it would reach `.nemo` files and later runs."""
+    if not is_schedule_length_estimated(trainer, model):
         yield
         return
     with open_dict(schedule := _schedule(model)):

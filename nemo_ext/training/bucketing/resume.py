@@ -1,36 +1,41 @@
-"""Keeping a run's place in its batches, in a checkpoint and from one."""
+"""Saving how far a bucketed run has got, and resuming at that batch."""
 
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from nemo.utils import logging
 
-from nemo_ext.training.bucketing.schedule import accumulation_in
-from nemo_ext.training.trainer.checkpoint import Position, align_progress, counted_position
-from nemo_ext.training.trainer.loops import batches_into_cut_epoch, rewind_epoch
+from nemo_ext.training.bucketing.lr_schedule import accumulation_in
+from nemo_ext.training.lightning_internals import (
+    Position,
+    batches_into_unfinished_epoch,
+    position_from_counters,
+    rewind_epoch,
+    set_counters,
+)
 
 _OTHER_ORDER = "other data, batch options, seed or ranks"
 
 
-class Order(NamedTuple):
-    """What decides the batches of every epoch. None in a checkpoint saved without the callback."""
+class BatchOrder(NamedTuple):
+    """What decides the batches of every epoch. Both are None in a checkpoint saved without the callback."""
 
-    plan: int | None
+    plan: int | None  # The plan's fingerprint.
     seed: int | None
 
 
-class Bookmark:
-    """The position of one `fit`.
+class ResumeTracker:
+    """Tracks the position of one `fit`.
 
-    It follows the optimizer's steps itself. Lightning's counters mean different things in different hooks, and the
-    accumulation may change from epoch to epoch.
+    It watches `global_step` instead of Lightning's batch counters. Those mean different things in different hooks, and
+    the accumulation may change from epoch to epoch.
     """
 
     def __init__(self) -> None:
         self._position: Position | None = None
-        self._after_batch: Position | None = None  # Where the batch last begun leads, once the optimizer has stepped.
+        self._after_batch: Position | None = None  # The new position, if the current batch ends in an optimizer step.
         self._global_step = 0
-        self._restored_order: Order | None = None  # From a checkpoint, until the first epoch starts.
+        self._restored_order: BatchOrder | None = None  # From a checkpoint, until the first epoch starts.
 
     def begin_batch(self, trainer: Trainer, index: int) -> None:
         epoch = trainer.current_epoch
@@ -40,7 +45,7 @@ class Bookmark:
 
     def state(self, trainer: Trainer) -> dict[str, Any]:
         position = self._current(trainer)
-        # Optimizers that the model steps itself need not step at the end of an epoch.
+        # Under manual optimization an epoch may end without a step, so our position could be wrong.
         if position is None or not trainer.lightning_module.automatic_optimization:
             return {}
         order = {} if self._restored_order is None else self._restored_order._asdict()
@@ -50,15 +55,15 @@ class Bookmark:
         if "step" in state:
             saved = Position(state["epoch"], state["step"], bool(state["is_epoch_end"]))
         else:
-            saved = counted_position(checkpoint, lambda epoch: accumulation_in(trainer, epoch))
-        self._position, self._after_batch = align_progress(checkpoint, saved), None
-        self._restored_order = Order(state.get("plan"), state.get("seed"))
+            saved = position_from_counters(checkpoint, lambda epoch: accumulation_in(trainer, epoch))
+        self._position, self._after_batch = set_counters(checkpoint, saved), None
+        self._restored_order = BatchOrder(state.get("plan"), state.get("seed"))
 
-    def begin_epoch(self, trainer: Trainer, order: Order) -> int | None:
+    def begin_epoch(self, trainer: Trainer, order: BatchOrder) -> int | None:
         """The first step of the epoch now starting, or None if it has none left."""
         restored, self._restored_order = self._restored_order, None
         epoch, position = trainer.current_epoch, self._position
-        if position is None and (lost := batches_into_cut_epoch(trainer)):
+        if position is None and (lost := batches_into_unfinished_epoch(trainer)):
             logging.warning(
                 f"LengthBucketing starts epoch {epoch} from its first batch, though this trainer's last fit stopped "
                 f"{lost} batches into an epoch; resume from a checkpoint to go on from there."
@@ -73,7 +78,7 @@ class Bookmark:
             rewind_epoch(trainer)
             self._position = Position(epoch, 0)
             return 0
-        # A loader that is rebuilt between epochs may be meant to change.
+        # No warning for loaders that are reloaded between epochs: their data may be meant to change.
         if restored != order and restored.plan is not None and not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
             logging.warning(f"LengthBucketing goes on with new batches: the checkpoint was saved with {_OTHER_ORDER}.")
         return None if position.is_epoch_end or position.step >= trainer.num_training_batches else position.step

@@ -1,4 +1,4 @@
-"""A thread that runs tasks in turn, and that nobody has to wait for."""
+"""An executor with one daemon thread."""
 
 import threading
 from collections.abc import Callable
@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
-class Background(threading.Thread):
-    """Unlike a `ThreadPoolExecutor`, it does not hold up the interpreter's exit while a task is stalled.
+class DaemonExecutor(threading.Thread):
+    """Runs tasks in order. Unlike a `ThreadPoolExecutor`, it lets the interpreter exit while a task is stalled.
 
     Args:
-        subject: what its tasks use; see `wait_for_leftovers`.
+        resource: what its tasks use; see `join_stragglers`.
     """
 
-    def __init__(self, name: str, subject: object) -> None:
+    def __init__(self, name: str, resource: object) -> None:
         super().__init__(name=name, daemon=True)
-        self._subject = id(subject)
-        self._is_dismissed = False
+        self._resource_id = id(resource)
+        self._is_shut_down = False
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
 
     @property
@@ -33,16 +33,16 @@ class Background(threading.Thread):
         self._tasks.put((future, task))
         return future
 
-    def dismiss(self) -> None:
-        """Let the thread end after the tasks that it has."""
-        self._is_dismissed = True
+    def shutdown(self) -> None:
+        """Let the thread end after its queued tasks. Does not wait."""
+        self._is_shut_down = True
         self._tasks.put(None)
 
     @classmethod
-    def wait_for_leftovers(cls, subject: object) -> None:
-        """Wait until no dismissed thread still uses `subject`."""
+    def join_stragglers(cls, resource: object) -> None:
+        """Wait for the executors that were shut down while a task of theirs still used `resource`."""
         for thread in threading.enumerate():
-            if isinstance(thread, cls) and thread._is_dismissed and thread._subject == id(subject):
+            if isinstance(thread, cls) and thread._is_shut_down and thread._resource_id == id(resource):
                 thread.join()
 
     def run(self) -> None:
@@ -50,7 +50,7 @@ class Background(threading.Thread):
             pass
 
     def _run_next(self) -> bool:
-        """A method of its own, so that the idle thread holds no result."""
+        """A separate method, so that the last result is freed while the thread waits for the next task."""
         if (item := self._tasks.get()) is None:
             return False
         future, task = item

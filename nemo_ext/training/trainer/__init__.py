@@ -1,1 +1,0 @@
-"""Every touch of Lightning's internals: the loader hook, data sources, ranks and checkpoint counters."""
