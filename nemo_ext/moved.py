@@ -6,14 +6,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
-    "nemo_ext.callbacks.from_environment": "nemo_ext.switch.from_environment",
-    "nemo_ext.data.prefetcher": "nemo_ext.training.prefetch.prefetcher",
-    "nemo_ext.offload.manager": "nemo_ext.tts.offload.manager",
+    "nemo_ext.callbacks.from_environment": "nemo_ext.switch.from_environment",  # The entry point.
+    "nemo_ext.data.prefetcher": "nemo_ext.training.prefetch.prefetcher",  # A pickled `Prefetcher`.
 }
 
 
 class MovedModuleFinder:
-    """A `sys.meta_path` finder, and its loader. A package that is gone becomes an empty one."""
+    """A `sys.meta_path` finder and loader for the old paths. Their parent packages import as empty ones."""
 
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:

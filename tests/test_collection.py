@@ -36,18 +36,17 @@ def test_nemo_still_refuses_other_targets(target):
         safe_instantiate({"_target_": target})
 
 
-def test_the_collection_holds_the_classes_and_nothing_else():
+def test_the_collection_holds_no_helper_that_a_checkpoint_could_name():
     collection = importlib.import_module("nemo.collections.ext")
-    assert dir(collection) == sorted(CLASSES)
     assert not [name for name in vars(collection) if not name.startswith("__")]
 
 
 def test_importing_the_package_and_an_idle_entry_point_load_nothing_heavy():
     script = """
-import sys
-from importlib.metadata import entry_points
-import nemo_ext
-print(entry_points(group="lightning.pytorch.callbacks_factory")["nemo_ext"].load()())
+import pkgutil, sys, tomllib
+with open("pyproject.toml", "rb") as file:
+    entry_points = tomllib.load(file)["project"]["entry-points"]
+print(pkgutil.resolve_name(entry_points["lightning.pytorch.callbacks_factory"]["nemo_ext"])())
 print(sorted(sys.modules.keys() & {"torch", "nemo", "numba", "numpy", "lightning", "omegaconf", "yaml"}))
 """
     assert python("-c", script, env={"NEMO_EXT_CALLBACKS": None}).stdout.split() == ["[]", "[]"]

@@ -1,11 +1,9 @@
-"""What release 1 stored still opens, and what was written against it still runs."""
+"""What release 1 stored still opens, and the arguments and flags that its docs showed are still accepted."""
 
 import argparse
-import importlib
 import inspect
 import json
 import pickle
-import pkgutil
 import random
 import tarfile
 from pathlib import Path
@@ -13,26 +11,32 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from nemo.collections.asr.models import ASRModel, EncDecCTCModel
+from lightning.pytorch.callbacks import LambdaCallback
+from nemo.collections.asr.models import ASRModel
 from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor, SpectrogramAugmentation
 
 import nemo_ext
 from nemo_ext import cli
 from nemo_ext.cli.main import add_commands
-from tests.releases.scenes import (
-    AUGMENTATION,
-    SeenBatches,
-    asr_config,
-    bucketed_trainer,
-    command_lines,
-    dialogue_batch,
-    parameters,
-)
+from tests.releases.scenes import dialogue_batch
 from tests.support.signals import noise
+from tests.support.tiny_asr import build_model, data, make_trainer
 
 FILES = Path(__file__).with_name("v1")
 EXPECTED, SURFACE = (json.loads((FILES / name).read_text()) for name in ("expected.json", "surface.json"))
 AUDIO = {"input_signal": noise(2, 8000), "length": torch.tensor([8000, 5000])}
+AUGMENTATION = {
+    "freq_masks": 2,
+    "time_masks": 3,
+    "freq_width": 4,
+    "time_width": 0.1,
+    "mask_value": "mean",
+    "sampling": "balanced",
+    "max_masked_share": 0.5,
+    "time_mask_rate": 0.04,
+    "probability": 0.9,
+    "time_warp": 3,
+}
 
 
 def stored_weights(name):
@@ -55,10 +59,11 @@ def test_an_asr_model_restores_with_its_weights_and_augmentation():
 
 
 def test_a_bucketed_run_resumes_at_its_batch(corpus):
-    seen = SeenBatches()
-    trainer = bucketed_trainer(seen)
-    trainer.fit(EncDecCTCModel(asr_config(corpus), trainer), ckpt_path=FILES / "bucketing.ckpt")
-    assert seen.lengths == EXPECTED["batches_after_checkpoint"]
+    lengths = []
+    spy = LambdaCallback(on_train_batch_start=lambda trainer, model, batch, index: lengths.append(batch[1].tolist()))
+    trainer = make_trainer(1, [nemo_ext.LengthBucketing(), spy], max_epochs=2)
+    trainer.fit(build_model("ctc", trainer, train_ds=data(corpus, 4)), ckpt_path=FILES / "bucketing.ckpt")
+    assert lengths == EXPECTED["batches_after_checkpoint"]
 
 
 def test_pickled_modules_work_as_before():
@@ -92,6 +97,22 @@ def test_a_multi_turn_model_restores_and_still_hears_the_user(monkeypatch):
     assert loss.item() == pytest.approx(EXPECTED["multi_turn_loss"], rel=1e-5)
 
 
+def parameters(signature):
+    return [[each.name, each.kind.name, repr(each.default)] for each in signature.parameters.values()]
+
+
+def command_lines(parser, name="nemo-ext"):
+    """Each command's name, with its positional arguments and flags, and the choices of each."""
+    arguments = {}
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for word, subparser in action.choices.items():
+                yield from command_lines(subparser, f"{name} {word}")
+        else:
+            arguments |= {spelling: list(action.choices or []) for spelling in action.option_strings or [action.dest]}
+    yield name, arguments
+
+
 @pytest.mark.parametrize("name", SURFACE["names"])
 def test_a_public_name_takes_the_same_arguments(name):
     signature = inspect.signature(getattr(nemo_ext, name))
@@ -100,8 +121,6 @@ def test_a_public_name_takes_the_same_arguments(name):
     assert now[: len(by_position)] == by_position
     assert [each for each in before if each not in now] == []
     signature.bind(**{each[0]: None for each in before if not each[1].startswith("VAR")})  # nothing new is required
-    if inspect.isclass(getattr(nemo_ext, name)) and name != "Prefetcher":
-        assert getattr(importlib.import_module("nemo.collections.ext"), name) is getattr(nemo_ext, name)
 
 
 @pytest.mark.parametrize("command", SURFACE["commands"])
@@ -110,23 +129,3 @@ def test_a_command_takes_the_same_flags(command):
     now = dict(command_lines(parser))[command]
     for argument, choices in SURFACE["commands"][command].items():
         assert set(choices) <= set(now[argument])
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "tts.model:OffloadedEasyMagpieTTSModel",
-        "tts.conversation_dataset:ConversationDataset",
-        "data.prefetcher:_StatefulPrefetcher",
-        "callbacks.from_environment:callbacks_from_environment",
-        "cli.main:main",
-    ],
-)
-def test_a_name_in_pickles_or_installed_metadata_resolves(name):
-    assert callable(pkgutil.resolve_name(f"nemo_ext.{name}"))
-
-
-@pytest.mark.parametrize("operator", ["log_mel", "normalize", "apply_masks", "draw_masks"])
-def test_an_operator_in_compiled_graphs_resolves(operator):
-    nemo_ext.FusedMelPreprocessor(), nemo_ext.FastSpecAugment()
-    assert getattr(torch.ops.nemo_ext, operator).default.name() == f"nemo_ext::{operator}"

@@ -1,9 +1,12 @@
 """What release 2 stored still opens. Commit 27c1570 wrote `v2/`, and the files are never written again."""
 
 import pickle
+import shutil
 import tarfile
+from importlib import metadata
 from pathlib import Path
 
+import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
@@ -12,6 +15,7 @@ from nemo.collections.asr.models import ASRModel
 from nemo.collections.tts.models import AudioCodecModel
 
 import nemo_ext
+from nemo_ext.cli.main import main
 from tests.support import tiny_asr, tiny_emtts
 from tests.support.signals import noise
 
@@ -63,6 +67,24 @@ def test_a_pickled_encoder_and_joint_train_as_stock(stock):
     modules = pickle.loads((FILES / "modules.pickle").read_bytes())
     modules["joint"].set_wer(stock.wer)  # Stock's WER cannot be pickled.
     assert_ours_and_trains_as_stock(modules["encoder"], modules["joint"], stock)
+
+
+def test_a_pickled_prefetcher_keeps_the_position_of_its_loader():
+    prefetcher = pickle.loads((FILES / "prefetcher.pickle").read_bytes())  # Saved after two batches of five.
+    assert isinstance(prefetcher, nemo_ext.Prefetcher)
+    assert prefetcher.state_dict() == {"done": 2}
+    assert list(prefetcher) == [3, 4, 5]
+
+
+def test_the_entry_points_of_an_editable_install_work_after_a_pull(tmp_path, monkeypatch):
+    """`git pull` changes the code, and leaves the installed metadata as it was."""
+    (installed := tmp_path / "nemo_ext-0.1.0.dist-info").mkdir()
+    shutil.copy(FILES / "entry_points.txt", installed)
+    monkeypatch.syspath_prepend(tmp_path)  # which hides this environment's own metadata
+    (tmp_path / "callbacks.yaml").write_text("- _target_: nemo.collections.ext.Prefetch")
+    monkeypatch.setenv("NEMO_EXT_CALLBACKS", str(tmp_path / "callbacks.yaml"))
+    assert sum(isinstance(each, nemo_ext.Prefetch) for each in pl.Trainer(logger=False).callbacks) == 1
+    assert metadata.entry_points(group="console_scripts")["nemo-ext"].load() is main
 
 
 def test_cached_codes_are_the_codecs_and_our_model_trains_on_them(tmp_path):
