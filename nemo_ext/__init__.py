@@ -26,24 +26,26 @@ if TYPE_CHECKING:
     from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel as OffloadedEasyMagpieTTSModel
     from nemo_ext.tts.offload.callback import OffloadAuxiliaryModels as OffloadAuxiliaryModels
 
-# `pip install --target` leaves the .pth file unread.
+__version__ = "0.1.0"
+
+# Python runs our .pth file at start-up, but not after `pip install --target`.
 _nemo_ext_finder.install()
 sys.meta_path.append(MovedModuleFinder)
 
-_HOMES = {
+_MODULE_OF = {
     **CLASSES,
     "Prefetcher": "nemo_ext.training.prefetch.prefetcher",
     "accelerate": "nemo_ext.switch.accelerate",
     "normalize_batch": "nemo_ext.ops.normalize",
 }
 
-if not TYPE_CHECKING:  # A type checker that saw these would accept any name.
-    __all__ = sorted(_HOMES)
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
+    __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'nemo_ext' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(_MODULE_OF[name]), name)
 
     def __dir__() -> list[str]:
         return __all__

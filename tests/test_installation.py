@@ -81,6 +81,8 @@ def test_the_yaml_names_resolve_however_it_is_installed(source, environment, tmp
     location, *found = environment("-c", RESOLVE).stdout.split()
     assert Path(location).is_relative_to(source if way == "editable" else tmp_path / "env")
     assert found == ["True", "True"]
+    installed = environment("-c", "from importlib.metadata import version; print(version('nemo_ext'))").stdout
+    assert environment(tmp_path / "env/bin/nemo-ext", "--version").stdout == f"nemo-ext {installed}"
     if way != "editable":
         small_model(fast=False).save_to(tmp_path / "stock.nemo")
         assert environment("-c", SWITCH, env={"NEMO_EXT": "1"}).stdout.split()[-2:] == [

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
-from nemo_ext import cli
+from nemo_ext import __version__, cli
 from nemo_ext.errors import InputError
 from nemo_ext.files import NO_ROOM
 from nemo_ext.quiet_nemo import show_only_our_warnings
@@ -53,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Transcripts and file names come in any script, whatever the terminal's locale.
             stream.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="nemo-ext", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     add_commands(parser, cli)
     args, extra = parser.parse_known_args(with_default_subcommand(list(sys.argv[1:] if argv is None else argv)))
     if extra and hasattr(args, "overrides") and not any(word.startswith("-") for word in extra):
