@@ -11,10 +11,14 @@ not make up for that. A summed term has `weight = ranks`.
 
 A hook on the total loss applies the weight of a mean over utterances. A term with another denominator gets a second
 hook, which corrects that to its own weight. Hooks scale only the gradients, so the logged losses are unchanged.
+A term that counts tokens, frames or labels costs one small all-reduce a batch, which the host does not wait for.
 
 Bucketing can fill a batch with utterances that have no tokens, such as noise clips of one length. The rank then uses a
 count of 1, both to divide its term and as the numerator of `count_share`. The two cancel, so its sum still counts, as
 in one process. If no rank has a token, the weight is 0.
+
+Batch norm still sees a dummy batch. Without `sync_batchnorm` that moves only its own rank's running statistics. DDP
+overwrites those with rank 0's, and rank 0 never has a dummy.
 """
 
 from contextlib import ExitStack
