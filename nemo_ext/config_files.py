@@ -1,11 +1,11 @@
-"""Reading and writing YAML with OmegaConf's own loader and dumper, which are far quicker than building its configs."""
+"""Reading and writing YAML by OmegaConf's own rules, without the time that building its configs takes."""
 
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf._utils import get_omega_conf_dumper, get_yaml_loader
+from omegaconf._utils import OmegaConfDumper, get_yaml_loader
 
 from nemo_ext.errors import InputError
 from nemo_ext.files import open_binary
@@ -16,6 +16,14 @@ LIMITS = {"bytes": 4 << 20, "values": 150_000, "interpolations": 2_000, "levels"
 
 class _Loader(yaml.CSafeLoader, get_yaml_loader()):  # type: ignore[misc]
     """On libyaml's parser, which is ten times as fast."""
+
+
+class _Dumper(yaml.CDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, OmegaConfDumper.str_representer)  # type: ignore[arg-type]
 
 
 def read_yaml(path: str | Path) -> Any:
@@ -42,7 +50,7 @@ def parse_yaml(raw: bytes, origin: str | Path) -> Any:
 
 
 def to_yaml(content: Any) -> str:
-    return yaml.dump(content, Dumper=get_omega_conf_dumper(), allow_unicode=True, sort_keys=False)
+    return yaml.dump(content, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
 
 
 def count_values(content: Any) -> int:
