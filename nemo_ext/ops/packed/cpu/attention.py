@@ -1,8 +1,7 @@
 """Attention in numba, straight on the packed frames. A task is one head of every few rows.
 
 It takes a block of queries at a time, so that the scores never leave the cache. Of the scores by relative position, a
-block needs only a window as wide as the row plus the block: half of what stock computes. Matrices are copied into
-*tiles* in the thread's scratch memory, padded so that their products have no edge cases.
+block needs only a window as wide as the row plus the block: half of what stock computes.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from nemo_ext.ops.numba_tools import (
     thread_count,
 )
 from nemo_ext.ops.packed.cpu.elementwise import dropout_keys
+from nemo_ext.ops.packed.cpu.tiles import TILE_COLUMNS, matmul, padded, read, read_transposed, write
 from nemo_ext.ops.packed.layout import Layout, starts_of
 from nemo_ext.ops.packed.operands import AttentionSums, Dropout, Relative
 from nemo_ext.ops.packed.reference import sum_frames
@@ -34,107 +34,17 @@ from nemo_ext.ops.simd import (
     dropout_factors,
     exp,
     load,
-    load_before,
     reduce_sum,
     splat,
     store,
-    store_before,
     where_below,
 )
-
-_TILE_ROWS, _TILE_COLUMNS = 4, 2 * LANES
 
 _BLOCK = 16
 _NEGLIGIBLE = -60.0  # Smaller weights would make subnormal products, which are slow.
 
-_MARGIN = 2 * _BLOCK + 2 * _TILE_COLUMNS  # What a window and its rounding can add to a row, or to the offsets.
+_MARGIN = 2 * _BLOCK + 2 * TILE_COLUMNS  # What a window and its rounding can add to a row, or to the offsets.
 _SCORES_PER_THREAD = 20_000
-
-
-@inlined
-def _padded(columns: int) -> int:
-    return (columns + _TILE_COLUMNS - 1) // _TILE_COLUMNS * _TILE_COLUMNS
-
-
-@inlined
-def _load_sums(out: Any, accumulates: bool) -> tuple[Any, Any]:
-    return (load(out, 0), load(out, LANES)) if accumulates else (splat(0.0), splat(0.0))
-
-
-@inlined
-def _multiply_add(sums: Any, factor: Any, low: Any, high: Any) -> tuple[Any, Any]:
-    return sums[0] + low * factor, sums[1] + high * factor
-
-
-@inlined
-def _store_sums(out: Any, sums: Any) -> None:
-    store(out, 0, sums[0])
-    store(out, LANES, sums[1])
-
-
-@subroutine
-def _matmul(
-    out: tuple[Any, int],
-    left: tuple[Any, int, int],
-    right: tuple[Any, int],
-    shape: tuple[int, int, int],
-    accumulates: bool,
-) -> None:
-    """`out = left @ right`, or `+=`. Each is a pointer and its strides; `shape` is rows, inner size and columns.
-
-    It works on whole tiles, so there must be room to round the rows and the columns up.
-    """
-    (result, pitch), (factors, down, across), (vectors, stride), (rows, inner, columns) = out, left, right, shape
-    for column in range(0, columns, _TILE_COLUMNS):
-        for row in range(0, rows, _TILE_ROWS):
-            cell, factor, vector = at(result, row * pitch + column), at(factors, row * down), at(vectors, column)
-            first, second = _load_sums(cell, accumulates), _load_sums(at(cell, pitch), accumulates)
-            third, fourth = _load_sums(at(cell, 2 * pitch), accumulates), _load_sums(at(cell, 3 * pitch), accumulates)
-            for _ in range(inner):
-                low, high = load(vector, 0), load(vector, LANES)
-                first, second = (
-                    _multiply_add(first, factor[0], low, high),
-                    _multiply_add(second, factor[down], low, high),
-                )
-                third, fourth = (
-                    _multiply_add(third, factor[2 * down], low, high),
-                    _multiply_add(fourth, factor[3 * down], low, high),
-                )
-                factor, vector = at(factor, across), at(vector, stride)
-            _store_sums(cell, first)
-            _store_sums(at(cell, pitch), second)
-            _store_sums(at(cell, 2 * pitch), third)
-            _store_sums(at(cell, 3 * pitch), fourth)
-
-
-@subroutine
-def _read(tile: Any, source: tuple[Any, int], rows: int, columns: int, bias: Any) -> None:
-    """Copy `source + bias` into a tile of pitch `_padded(columns)`. `bias` is that wide, and zero in its padding."""
-    for row in range(rows):
-        line, target = at(source[0], row * source[1]), at(tile, row * _padded(columns))
-        for column in range(0, _padded(columns), LANES):
-            store(target, column, load_before(line, column, columns) + load(bias, column))
-
-
-@subroutine
-def _read_transposed(tile: tuple[Any, int], source: tuple[Any, int], rows: int, columns: int) -> None:
-    """Copy the transpose of `source`, with zeros up to `_padded(rows)`."""
-    (target, pitch), (cells, stride) = tile, source
-    for row in range(rows):
-        for column in range(columns):
-            target[column * pitch + row] = cells[row * stride + column]
-    for column in range(columns):
-        for row in range(rows, _padded(rows)):
-            target[column * pitch + row] = 0
-
-
-@subroutine
-def _write(target: tuple[Any, int], tile: Any, rows: int, columns: int) -> None:
-    """The inverse of `_read`."""
-    for row in range(rows):
-        line, source = at(target[0], row * target[1]), at(tile, row * _padded(columns))
-        for column in range(0, columns, LANES):
-            store_before(line, column, columns, load(source, column))
 
 
 class _Head(NamedTuple):
@@ -142,8 +52,8 @@ class _Head(NamedTuple):
 
     Attributes:
         size: the head's width. A frame's key is `width` after its query, and its value as far again.
-        biases: for positions, for content, and zeros; each `_padded(size)` long.
-        positions: `[offsets, _padded(size)]`, pointing at offset 0; `transposed` is the same as `[size, offsets]`.
+        biases: for positions, for content, and zeros; each `padded(size)` long.
+        positions: `[offsets, padded(size)]`, pointing at offset 0; `transposed` is the same as `[size, offsets]`.
         window: a `Window`'s fields.
         weights: the softmax, `[frames, band]`, if `keeps_weights`. A line begins at its block's first key.
         keys: each query's dropout key, and their pitch.
@@ -185,8 +95,8 @@ def _dropout_factors(head: _Head, query: int, key: int) -> Any:
 @inlined
 def _read_queries(head: _Head, start: int, count: int, for_positions: Any, for_content: Any) -> None:
     queries = at(head.qkv, start * 3 * head.width), 3 * head.width
-    _read(for_positions, queries, count, head.size, head.biases)
-    _read(for_content, queries, count, head.size, at(head.biases, _padded(head.size)))
+    read(for_positions, queries, count, head.size, head.biases)
+    read(for_content, queries, count, head.size, at(head.biases, padded(head.size)))
 
 
 @inlined
@@ -200,14 +110,14 @@ def _visible_keys(head: _Head, first_query: int, last_query: int) -> tuple[int, 
 def _block_keys(head: _Head, start: int, count: int) -> tuple[int, int]:
     """The first key that a block of queries works on, which begins a tile, and how many it takes."""
     first, end = _visible_keys(head, start, start + count - 1)
-    first = min(first, start) // _TILE_COLUMNS * _TILE_COLUMNS
+    first = min(first, start) // TILE_COLUMNS * TILE_COLUMNS
     return first, max(end, start + 1) - first
 
 
 @subroutine
 def _softmax(head: _Head, query: int, first: int, keys: int, line: Any, by_key: Any) -> None:
     """Turn a line of content scores, for `keys` keys from `first` on, into the weights that dropout leaves."""
-    columns, scale = _padded(keys), head.size**-0.5
+    columns, scale = padded(keys), head.size**-0.5
     for key in range(0, columns, LANES):
         store(line, key, (load(line, key) + load(by_key, key) if head.is_relative else load(line, key)) * scale)
     first_visible, end_visible = _visible_keys(head, query, query)
@@ -237,30 +147,30 @@ def _softmax(head: _Head, query: int, first: int, keys: int, line: Any, by_key: 
 
 @subroutine
 def _attend(head: _Head, scratch: _Scratch, context: Any) -> None:
-    frames, size, width, pitch, wide = head.frames, head.size, head.width, scratch.pitch, _padded(head.size)
+    frames, size, width, pitch, wide = head.frames, head.size, head.width, scratch.pitch, padded(head.size)
     (keys, values, _, _), (for_positions, for_content, result, _, _) = scratch.rows, scratch.blocks
     scores, by_offset, _ = scratch.scores
-    _read_transposed((keys, pitch), (at(head.qkv, width), 3 * width), frames, size)
-    _read(values, (at(head.qkv, 2 * width), 3 * width), frames, size, at(head.biases, 2 * wide))
+    read_transposed((keys, pitch), (at(head.qkv, width), 3 * width), frames, size)
+    read(values, (at(head.qkv, 2 * width), 3 * width), frames, size, at(head.biases, 2 * wide))
     for start in range(0, frames, _BLOCK):
         count = min(_BLOCK, frames - start)
         first, num_keys = _block_keys(head, start, count)
         _read_queries(head, start, count, for_positions, for_content)
-        _matmul((scores, pitch), (for_content, wide, 1), (at(keys, first), pitch), (count, size, num_keys), False)
+        matmul((scores, pitch), (for_content, wide, 1), (at(keys, first), pitch), (count, size, num_keys), False)
         if head.is_relative:
             window = at(head.transposed[0], first + 1 - start - count), head.transposed[1]
-            _matmul((by_offset, pitch), (for_positions, wide, 1), window, (count, size, num_keys + count - 1), False)
+            matmul((by_offset, pitch), (for_positions, wide, 1), window, (count, size, num_keys + count - 1), False)
         for row in range(count):
             by_key = at(by_offset, row * pitch + count - 1 - row)
             _softmax(head, start + row, first, num_keys, at(scores, row * pitch), by_key)
-        _matmul((result, wide), (scores, pitch, 1), (at(values, first * wide), wide), (count, num_keys, size), False)
-        _write((at(context, start * width), width), result, count, size)
+        matmul((result, wide), (scores, pitch, 1), (at(values, first * wide), wide), (count, num_keys, size), False)
+        write((at(context, start * width), width), result, count, size)
 
 
 @subroutine
 def _softmax_backward(head: _Head, query: int, first: int, keys: int, line: Any, dropped: Any, by_key: Any) -> None:
     """Turn the gradient of a line of dropped weights into that of its scores, and rebuild those weights."""
-    columns, sums = _padded(keys), splat(0.0)
+    columns, sums = padded(keys), splat(0.0)
     weights = at(head.weights, query * head.band)
     for key in range(0, columns, LANES):
         weight = load(weights, key) * _dropout_factors(head, query, first + key)
@@ -287,40 +197,40 @@ def _attend_backward(
     head: _Head, scratch: _Scratch, grad_context: Any, grad_qkv: Any, grad_positions: Any, grad_biases: Any
 ) -> None:
     """Write the row's `grad_qkv`, and add to `grad_positions` and `grad_biases`."""
-    frames, size, width, pitch, wide = head.frames, head.size, head.width, scratch.pitch, _padded(head.size)
+    frames, size, width, pitch, wide = head.frames, head.size, head.width, scratch.pitch, padded(head.size)
     keys, values, grad_keys, grad_values = scratch.rows
     for_positions, for_content, grad_block, grad_queries, grad_position_queries = scratch.blocks
     (grad_scores, by_offset, dropped), zeros = scratch.scores, at(head.biases, 2 * wide)
-    _read(keys, (at(head.qkv, width), 3 * width), frames, size, zeros)
-    _read_transposed((values, pitch), (at(head.qkv, 2 * width), 3 * width), frames, size)
-    clear(grad_keys, _padded(frames) * wide)
-    clear(grad_values, _padded(frames) * wide)
+    read(keys, (at(head.qkv, width), 3 * width), frames, size, zeros)
+    read_transposed((values, pitch), (at(head.qkv, 2 * width), 3 * width), frames, size)
+    clear(grad_keys, padded(frames) * wide)
+    clear(grad_values, padded(frames) * wide)
     for start in range(0, frames, _BLOCK):
         count = min(_BLOCK, frames - start)
         first, num_keys = _block_keys(head, start, count)
         _read_queries(head, start, count, for_positions, for_content)
-        _read(grad_block, (at(grad_context, start * width), width), count, size, zeros)
-        _matmul((grad_scores, pitch), (grad_block, wide, 1), (at(values, first), pitch), (count, size, num_keys), False)
+        read(grad_block, (at(grad_context, start * width), width), count, size, zeros)
+        matmul((grad_scores, pitch), (grad_block, wide, 1), (at(values, first), pitch), (count, size, num_keys), False)
         for row in range(count):
             line = row * pitch
-            clear(at(by_offset, line), _padded(num_keys + 2 * _BLOCK))
+            clear(at(by_offset, line), padded(num_keys + 2 * _BLOCK))
             by_key = at(by_offset, line + count - 1 - row)
             _softmax_backward(head, start + row, first, num_keys, at(grad_scores, line), at(dropped, line), by_key)
         cell, by_query = first * wide, (num_keys, count, size)
-        _matmul((at(grad_values, cell), wide), (dropped, 1, pitch), (grad_block, wide), by_query, True)
-        _matmul((at(grad_keys, cell), wide), (grad_scores, 1, pitch), (for_content, wide), by_query, True)
-        _matmul((grad_queries, wide), (grad_scores, pitch, 1), (at(keys, cell), wide), (count, num_keys, size), False)
+        matmul((at(grad_values, cell), wide), (dropped, 1, pitch), (grad_block, wide), by_query, True)
+        matmul((at(grad_keys, cell), wide), (grad_scores, 1, pitch), (for_content, wide), by_query, True)
+        matmul((grad_queries, wide), (grad_scores, pitch, 1), (at(keys, cell), wide), (count, num_keys, size), False)
         if head.is_relative:
             cell, offsets = (first + 1 - start - count) * wide, num_keys + count - 1
             window, grad_window = (at(head.positions, cell), wide), (at(grad_positions, cell), wide)
-            _matmul(grad_window, (by_offset, 1, pitch), (for_positions, wide), (offsets, count, size), True)
-            _matmul((grad_position_queries, wide), (by_offset, pitch, 1), window, (count, offsets, size), False)
+            matmul(grad_window, (by_offset, 1, pitch), (for_positions, wide), (offsets, count, size), True)
+            matmul((grad_position_queries, wide), (by_offset, pitch, 1), window, (count, offsets, size), False)
             _add_lines(grad_biases, grad_position_queries, count, wide)
             _add_lines(at(grad_biases, wide), grad_queries, count, wide)
             _add_lines(grad_queries, grad_position_queries, 1, count * wide)
-        _write((at(grad_qkv, start * 3 * width), 3 * width), grad_queries, count, size)
-    _write((at(grad_qkv, width), 3 * width), grad_keys, frames, size)
-    _write((at(grad_qkv, 2 * width), 3 * width), grad_values, frames, size)
+        write((at(grad_qkv, start * 3 * width), 3 * width), grad_queries, count, size)
+    write((at(grad_qkv, width), 3 * width), grad_keys, frames, size)
+    write((at(grad_qkv, 2 * width), 3 * width), grad_values, frames, size)
 
 
 class _Gradients(NamedTuple):
@@ -403,12 +313,12 @@ def _attention(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
 
 
 def _rounded(columns: Any) -> Any:
-    return columns + -columns % _TILE_COLUMNS
+    return columns + -columns % TILE_COLUMNS
 
 
 def _bands(layout: Layout) -> np.ndarray:
     """For each row, the most keys that a block of queries works on."""
-    return _rounded(np.minimum(layout.lengths, layout.centre + layout.ahead + _BLOCK + _TILE_COLUMNS))
+    return _rounded(np.minimum(layout.lengths, layout.centre + layout.ahead + _BLOCK + TILE_COLUMNS))
 
 
 def _weight_counts(layout: Layout, heads: int) -> np.ndarray:
@@ -452,7 +362,7 @@ def _run(
         qkv.new_zeros(shares, heads, 2, wide),
     )
     # An odd number of cache lines, so that a column's cells do not evict each other.
-    pitch = (_rounded(layout.longest) + _MARGIN) | _TILE_COLUMNS
+    pitch = (_rounded(layout.longest) + _MARGIN) | TILE_COLUMNS
     scratches = qkv.new_zeros(threads, 4 * wide + 3 * _BLOCK + 5 * _BLOCK * wide // pitch + 2, pitch)
     tensors = (qkv, positions, transposed, biases, weights, context, *gradients, scratches)
     arrays = [tensor.detach().contiguous().numpy() for tensor in tensors]
