@@ -2,8 +2,8 @@
 """Run the CUDA tests and benchmarks, the most valuable first, and write a Markdown report.
 
 Each line is saved as it comes, in the report and in a .json file beside it. A run stops in time for a ten-minute limit;
-the same command then carries on from there. This checkout need not be installed. Where NeMo is missing, only torch,
-triton and pytest are needed, the steps that need NeMo are left out, and the baseline is our own plain-torch path.
+the same command then carries on from there. This checkout need not be installed. Where NeMo is missing, it needs only
+torch, triton, tabulate and pytest; it leaves out the steps that need NeMo, and the baseline is our plain-torch path.
 """
 
 import argparse
@@ -72,11 +72,12 @@ def steps(has_nemo: bool) -> list[Step]:
         benchmark("kernels", "kernels --device cuda --skip compile first-call step", needs_nemo=False),
         benchmark("encoder-compile", f"{encoder} compile"),
         tests("memory-checks", "-k", "triton-cuda", *kernel_tests, needs_nemo=False, before=sanitizer),
-        benchmark("emtts", "emtts --device cuda"),
         benchmark("offload", "offload", needs_nemo=False),
         benchmark("prefetch", "prefetch --device cuda", needs_nemo=False),
         tests("slow-tests", "-m", "cuda and slow", *everything, needs_nemo=False),
         benchmark("slow-kernels", "kernels --device cuda --skip kernels scaling memory launches", needs_nemo=False),
+        # Last, because it leaves the process with so large an address space that a loader's workers cannot fork.
+        benchmark("emtts", "emtts --device cuda"),
     ]
 
 
@@ -88,14 +89,14 @@ def serve() -> None:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
         try:
-            status = run_here(command)
+            status = run_in_this_process(command)
         except SystemExit as ending:
             status = ending.code or 0
         with atomic_output(status_file) as partial:
             partial.write_text(str(int(status)))
 
 
-def run_here(command: list[str]) -> int:
+def run_in_this_process(command: list[str]) -> int:
     if command[0] == PYTEST[0]:
         import pytest
 
@@ -139,7 +140,7 @@ class Worker:
         return UNFINISHED if status is None else f"FAILED with status {status}"
 
     def stop(self) -> None:
-        """None of its children stays on the GPU either."""
+        """Its children are killed too, so that none stays on the GPU."""
         if self.process is not None:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)

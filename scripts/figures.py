@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write the tables in docs/benchmarks.md, and the README's chart, from the results in docs/figures/."""
+"""Write the tables and the chart of docs/benchmarks.md from the results in docs/figures/."""
 
 import argparse
 import json
@@ -21,18 +21,24 @@ def saved(name: str) -> dict:
 
 
 def filled_page() -> str:
+    """A block names its hardware only if that differs from the first block's."""
+    page = PAGE.read_text(encoding="utf-8")
+    first = _BLOCK.findall(page)[0][1]
+
     def fill(block: re.Match) -> str:
         figures = saved(block[2])
-        return f"{block[1]}{figures['tables'].strip()}\n\n<sub>{figures['hardware']}</sub>\n{block[3]}"
+        is_repeated = block[2] != first and figures["hardware"] == saved(first)["hardware"]
+        hardware = "" if is_repeated else f"<sub>{figures['hardware']}</sub>\n"
+        return f"{block[1]}{figures['tables'].strip()}\n\n{hardware}{block[3]}"
 
-    return _BLOCK.sub(fill, PAGE.read_text(encoding="utf-8"))
+    return _BLOCK.sub(fill, page)
 
 
 def draw_jobs(path: Path) -> None:
-    jobs = saved("job.json")["results"]
+    jobs = saved("job.json")["results"]["jobs"]
     names = [f"{job['job']}\n{job['padding']:.0%} padding" for job in jobs]
-    speed_ups = [job["speed_up"]["median"] for job in jobs]
-    memory_shares = [job["our_peak_bytes"] / job["stock_peak_bytes"] for job in jobs]
+    speed_ups = [job["speed_up"]["ours"]["median"] for job in jobs]
+    memory_shares = [job["peak_share"]["ours"] for job in jobs]
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     panels = (
         ("Speed (stock = 1)", speed_ups, "{:.2f}×"),

@@ -1,18 +1,18 @@
 #!/usr/bin/env python3
 """Compare with stock NeMo on your own recordings, under every setting found in NeMo's example recipes.
 
-The bounds are those of docs/parity.md. Exits with status 1 if any cell is further from stock than its bound, or if on
-upsampled recordings our RMS error against float64 is more than 10% above stock's.
+RMS error is against float64, and the other columns are against stock. Exits with status 1 if any cell is further from
+stock than the manual's bound, or if on upsampled recordings our RMS error is more than 10% above stock's.
 """
 
 import argparse
 import collections
+import dataclasses
 import functools
 import itertools
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,14 @@ from nemo_ext.quiet_nemo import import_nemo_quietly
 from nemo_ext.training.manifests.manifest import read_manifest
 
 RMS_MARGIN = 1.1
+COLUMNS = {
+    "Preprocessor": "{setting}",
+    "Audio": "{audio}",
+    "Cells over the bound": "{cells_over_bound:,}/{cells:,}",
+    "Worst, in bounds": "{worst_share_of_bound:.2f}",
+    "p99.9": "{p999_against_stock:.1e}",
+    "RMS error, of stock's": "{rms_share:.2f}",
+}
 
 
 def front_end(recipe: dict[str, Any], args: argparse.Namespace, folder: str) -> Callable[..., Any]:
@@ -35,7 +43,7 @@ def front_end(recipe: dict[str, Any], args: argparse.Namespace, folder: str) -> 
     return functools.partial(featurize, fused(Target(args.backend, args.device), recipe))
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Agreement:
     """One preprocessor setting on the recordings that were upsampled for it, or on the others."""
 
@@ -84,22 +92,20 @@ def agreement(
     )
 
 
-def agreement_table(agreements: list[Agreement]) -> str:
-    from nemo_ext.cli.measuring.report import table
-
-    header = ("Preprocessor", "Audio", "Cells over the bound", "Worst, in bounds", "p99.9", "RMS error, of stock's")
-    rows = [
-        (
-            each.setting,
-            "upsampled" if each.is_upsampled else "full band",
-            f"{each.cells_over_bound:,} of {each.cells:,}",
-            f"{each.worst_share_of_bound:.2f}",
-            f"{each.p999_against_stock:.1e}",
-            f"{each.our_rms_error / each.stock_rms_error:.2f}" if each.stock_rms_error else "-",
-        )
-        for each in agreements
+def table_rows(agreements: list[Agreement]) -> list[dict[str, Any]]:
+    """Settings whose figures are all equal share a row."""
+    groups = collections.defaultdict(list)
+    for each in agreements:
+        groups[dataclasses.replace(each, setting="")].append(each.setting)
+    return [
+        dataclasses.asdict(each)
+        | {
+            "setting": ", ".join(settings),
+            "audio": "upsampled" if each.is_upsampled else "full-band",
+            "rms_share": each.our_rms_error / each.stock_rms_error if each.stock_rms_error else None,
+        }
+        for each, settings in groups.items()
     ]
-    return table(header, rows)
 
 
 def check_masks(batches: list[Any], args: argparse.Namespace) -> str:
@@ -124,7 +130,7 @@ def compare(args: argparse.Namespace, folder: str) -> bool:
     import librosa
 
     from nemo_ext.cli.audio import load_audio
-    from nemo_ext.cli.measuring.report import hardware, write_json
+    from nemo_ext.cli.measuring.report import Report
     from tests.support.recipes import PREPROCESSORS
     from tests.support.signals import padded
 
@@ -144,16 +150,11 @@ def compare(args: argparse.Namespace, folder: str) -> bool:
         for name, recipe in PREPROCESSORS.items()
         for is_upsampled, group in batches(recipe["sample_rate"]).items()
     ]
-    parts = [
-        f"{len(utterances)} utterances, backend {args.backend}. RMS error is against float64, the rest against stock.",
-        agreement_table(agreements),
-    ]
+    report = Report(args.json, args.device)
+    report.say(f"{len(utterances)} utterances, backend {args.backend}.")
+    report.table("agreements", COLUMNS, table_rows(agreements))
     if args.backend != "onnx":
-        parts.append(check_masks([batch for group in batches(16000).values() for batch in group], args))
-    tables = "\n\n".join(parts)
-    print(f"{hardware(args.device)}\n{tables}")
-    if args.json:
-        write_json(args.json, agreements, args.device, tables=tables)
+        report.say(check_masks([batch for group in batches(16000).values() for batch in group], args))
     if broken := [each.setting for each in agreements if not each.holds]:
         print(f"\nOutside the bounds: {', '.join(broken)}.")
     return not broken

@@ -32,7 +32,8 @@ def test_steps_share_a_process_until_one_fails_and_only_success_is_a_pass(script
     report = script.Report(tmp_path / "report.md", "# Report", commands)
     script.run_steps(list(commands), report, time.monotonic() + 100)
     outcomes, outputs = zip(*report.results.values(), strict=True)
-    assert outcomes == ("passed", "passed", "FAILED with status 3", "passed", "not run: no-such-tool is not installed")
+    assert [outcome == script.PASSED for outcome in outcomes] == [True, True, False, True, False]
+    assert outcomes[2].startswith("FAILED") and "3" in outcomes[2] and "no-such-tool" in outcomes[4]
     assert outputs[0] == outputs[1] != outputs[3]
 
 
@@ -61,6 +62,12 @@ def test_each_benchmark_is_run_with_options_that_it_has(script):
     commands = [command for step in script.steps(has_nemo=True) for command in (step.command, step.rehearsal)]
     runs = [command[1:] for command in commands if command[:2] == script.BENCH and "--help" not in command]
     assert runs and all(parser.parse_args(words) for words in runs)
+
+
+def test_each_test_step_names_files_that_exist(script):
+    commands = [step.command for has_nemo in (True, False) for step in script.steps(has_nemo)]
+    paths = [word for command in commands for word in command if word.startswith("tests")]
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.slow

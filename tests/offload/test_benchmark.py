@@ -8,7 +8,6 @@ import torch
 from nemo_ext.cli.bench.offload import measure as offload
 from tests.support.simulated_device_or_cuda import on_second_device
 
-MIB = 2**20
 WITH_ONLY_TORCH = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["nemo", "lightning", "hydra", "omegaconf", "librosa", "yaml", "numba"]))
@@ -26,12 +25,13 @@ def bench(*arguments):
 def test_without_a_gpu_it_reports_bytes_and_moves_and_no_times(tmp_path):
     done = bench("--json", tmp_path / "out.json")
     assert done.returncode == 0, done.stderr
-    assert "no times" in done.stdout and " ms" not in done.stdout
+    assert "no times" in done.stdout and ", ms" not in done.stdout
     results = json.loads((tmp_path / "out.json").read_text())["results"]["stand_ins"]
     # One is read from the weights' devices, and the other is the manager's own count.
     assert all(one["bytes_saved"] == one["bytes_uploaded"] > 0 for one in results)
-    moves = [(one["uploads"], one["evictions"], one["bytes_copied_back"], one["times"]) for one in results]
-    assert moves == [(1, 1, 0, None), (3, 3, 0, None), (3, 3, 0, None)]
+    for one in results:
+        assert one["uploads"] == one["evictions"] == len(one["models"].split(" + "))
+        assert one["bytes_copied_back"] == 0 and "seconds" not in one
 
 
 @pytest.mark.cuda
@@ -44,10 +44,10 @@ def test_with_a_gpu_and_no_nemo_it_times_the_stand_ins():
 @pytest.mark.slow
 @on_second_device
 def test_on_a_device_it_times_all_three_contenders(device):
-    result = offload.measure("parakeet", device, rounds=2, scale=0.02)
-    assert result.bytes_saved == pytest.approx(0.02 * 2845 * MIB, rel=0.1)
-    assert min(result.times.ours.low, result.times.one_pinned_copy.low, result.times.round_trip.low) > 0
-    assert "Added to a pass" in offload.describe([result])
+    result = offload.move("parakeet", device, rounds=2, scale=0.02)
+    # The timed passes move the models again, and must not be counted.
+    assert result["bytes_saved"] == pytest.approx(result["bytes_uploaded"], rel=0.1) and result["uploads"] == 3
+    assert len(result["seconds"]) == 3 and all(each.low > 0 for each in result["seconds"].values())
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ def test_warp_and_mean_match_float64_and_never_read_the_padding(target, dtype):
 @pytest.mark.parametrize("mode", [{}, {"legacy_mode": True}, BALANCED], ids=["default", "legacy", "balanced"])
 def test_no_mode_takes_more_than_ten_launches(monkeypatch, mode):
     pytest.importorskip("triton")
-    from nemo_ext.cli.measuring.counts import count
+    from nemo_ext.cli.measuring.tally import count_on_meta
 
     features = torch.empty(4, 80, 1600, dtype=torch.bfloat16, device="meta")
     lengths = torch.empty(4, dtype=torch.int64, device="meta")
@@ -94,5 +94,5 @@ def test_no_mode_takes_more_than_ten_launches(monkeypatch, mode):
 
     for extras, strength in itertools.product(combinations(EXTRAS), (1.0, 0.5)):
         sampler = MaskSampler(MaskSettings(**SPANS, **mode, **extras), strength=strength)
-        counts = count(lambda: augment(sampler))  # noqa: B023
+        counts = count_on_meta(lambda: augment(sampler))  # noqa: B023
         assert 3 <= counts.launches <= 10 and counts.host_syncs == 0, (extras, strength, counts)

@@ -87,7 +87,7 @@ def test_ranks_get_similar_lengths_at_each_step():
 
 
 def test_planning_takes_under_a_hundred_bytes_an_utterance():
-    assert measure_planning(200_000).peak_bytes < 100 * 200_000
+    assert measure_planning(200_000)["peak_bytes"] < 100 * 200_000
 
 
 @pytest.mark.parametrize("duration", [float("nan"), float("inf"), -1.0])

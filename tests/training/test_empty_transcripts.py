@@ -8,7 +8,7 @@ from torch import distributed
 from torch.utils.data import DataLoader
 
 from nemo_ext import LengthBucketing
-from nemo_ext.cli.measuring.counts import count
+from nemo_ext.cli.measuring.tally import count_on_meta
 from nemo_ext.training.bucketing.loss_weights import StepWeights
 from nemo_ext.training.families import family_of
 from tests.support.evaluation_sets import read_entries, write_entries
@@ -129,7 +129,7 @@ def weighted_step(device):
 def test_weighting_reads_nothing_back_and_copies_nothing_from_the_host():
     step, refused = weighted_step("meta"), mock.Mock(side_effect=AssertionError("a copy from the host"))
     with mock.patch.multiple(torch, tensor=refused, as_tensor=refused):
-        counts = count(step)
+        counts = count_on_meta(step)
     assert counts.launches > 0 and counts.host_syncs == 0
 
 

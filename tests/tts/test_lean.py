@@ -17,7 +17,7 @@ from nemo.collections.tts.modules.magpietts_inference.utils import ModelLoadConf
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.attributes import overridden
-from nemo_ext.cli.bench.emtts.counts import demands_of
+from nemo_ext.cli.measuring.tally import count
 from nemo_ext.cli.toys.toy_tts.single_turn import ragged_batch
 from nemo_ext.errors import InputError
 from nemo_ext.tts.lean import lean_steps, transformer, why_not_lean
@@ -138,7 +138,7 @@ def test_a_step_syncs_twice_whatever_the_batch_size_and_once_more_to_corrupt_pho
         batch = make_batch(model, rows, frames=9)
         with overridden(model, "phoneme_corruption_batch_prob", corruption):
             pl.seed_everything(0, verbose=False)
-            return demands_of(lambda: model.train().training_step(batch, 0).backward()).host_syncs
+            return count(lambda: model.train().training_step(batch, 0).backward()).host_syncs
 
     assert syncs(6) > syncs(2) > 50
     with lean_steps(model):
@@ -170,7 +170,7 @@ def test_a_cached_conversations_step_syncs_twice():
     batch["user_turn_codes"], batch["user_turn_codes_lens"] = torch.ones(1, 2, 4, dtype=torch.long), torch.tensor([4])
     batch["user_turn_codes_indices"] = torch.tensor([[1, 0, 4 * 320]])
     model.training_step(batch, 0)  # The first step compares itself with stock's.
-    assert demands_of(lambda: model.training_step(batch, 0).backward()).host_syncs == 2
+    assert count(lambda: model.training_step(batch, 0).backward()).host_syncs == 2
 
 
 def test_outside_a_training_step_process_batch_returns_what_stocks_does():
@@ -232,7 +232,7 @@ def test_what_nemos_inference_script_runs_writes_stocks_codes_under_the_switch(t
 
     def syncs():
         batch, local = make_batch(model, frames=9), {"use_local_transformer_for_inference": True}
-        return demands_of(lambda: model.infer_batch(batch, 4, **local, use_inference_mode=False)).host_syncs
+        return count(lambda: model.infer_batch(batch, 4, **local, use_inference_mode=False)).host_syncs
 
     expected, stocks_syncs = generated(), syncs()
     assert any(codes.numel() for codes in expected[0])
@@ -266,7 +266,7 @@ def test_a_generated_step_syncs_twice(variant):
     batch = ragged_batch(model, 1, frames=9, context_frames=2)
     options = {"use_local_transformer_for_inference": True, "use_inference_mode": False, "temperature": 0.0}
     with lean_steps(model):
-        short, long = (demands_of(functools.partial(model.infer_batch, batch, steps, **options)) for steps in (2, 3))
+        short, long = (count(functools.partial(model.infer_batch, batch, steps, **options)) for steps in (2, 3))
     assert long.host_syncs - short.host_syncs == 2
 
 

@@ -1,1 +1,1 @@
-"""Timing, memory, counts and reports, for the benchmarks and `profile`."""
+"""The harness of `bench` and `profile`: one way to time, to count, and to print and store a result."""

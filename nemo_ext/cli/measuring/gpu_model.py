@@ -4,8 +4,9 @@ A step takes about the larger of the two times. The model knows nothing of cache
 inside a Triton kernel.
 """
 
+import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
@@ -14,74 +15,74 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from nemo_ext.cli.measuring.tally import Launch, Tally, bytes_of
+from nemo_ext.cli.measuring.timing import one_thread, take_turns
 from nemo_ext.ops.backend import KernelSet
 
-# What an H100 sustains at these sizes, a second.
+# What an H100 sustains each second at these sizes.
 BYTES, HALF_FLOPS, FLOAT_FLOPS = 2.6e12, 500e12, 45e12
 # Seconds: the least that a kernel takes on the device, and what Triton's launcher takes on the host.
 KERNEL_FLOOR, TRITON_LAUNCHER = 2.5e-6, 12e-6
 LIBRARY_LAUNCHER = 4e-6  # a launch from C++, as cuDNN makes them
 
-_HOLLOW = FakeTensorMode(allow_non_fake_inputs=True)
+_FAKE_MODE = FakeTensorMode(allow_non_fake_inputs=True)
 _OPTIMIZER_KERNELS = [f"_foreach_{name}_" for name in ("add", "addcdiv", "addcmul", "div", "lerp", "mul")]
 _listeners: list[Callable[[Sequence[Launch], float], None]] = []
 
+COLUMNS = {
+    "Device, ms": "{stock[device_seconds]:ms} → {ours[device_seconds]:ms}",
+    "Speed-up": "{speed_up:×}",
+    "Host, ms": "{stock[host_seconds]:ms} → {ours[host_seconds]:ms} ({share[host_seconds]:.2f})",
+    "Launches": "{stock[launches]:.0f} → {ours[launches]:.0f}",
+}
 
-class Trace(NamedTuple):
-    """`syncs` are the host's waits for a value on the device."""
 
-    seconds: float
-    launches: int
-    syncs: int
+class Costs(NamedTuple):
+    device_seconds: float
+    launches: float
+    host_syncs: float
+    bytes_kept: float = 0
+    host_seconds: float = 0
+
+    @classmethod
+    def of(cls, tally: Tally) -> "Costs":
+        """Each launch is bound by its bytes or by its FLOPs."""
+        seconds = sum(
+            KERNEL_FLOOR + max(each.bytes_moved / BYTES, each.flops / (HALF_FLOPS if each.is_half else FLOAT_FLOPS))
+            for each in tally.launches
+        )
+        return cls(seconds, len(tally.launches), tally.host_syncs)
 
 
-def device_seconds(launches: Iterable[Launch]) -> float:
-    """Each launch is bound by its bytes or by its FLOPs."""
-    return sum(
-        KERNEL_FLOOR + max(each.bytes_moved / BYTES, each.flops / (HALF_FLOPS if each.is_half else FLOAT_FLOPS))
-        for each in launches
-    )
+def summarize(stock: Costs, ours: Costs) -> dict[str, Any]:
+    """A row for `COLUMNS`."""
+    shares = {name: our / their for name, their, our in zip(Costs._fields, stock, ours, strict=True) if their}
+    speed_up = stock.device_seconds / ours.device_seconds
+    return {"stock": stock._asdict(), "ours": ours._asdict(), "share": shares, "speed_up": speed_up}
 
 
 @contextmanager
 def traced() -> Iterator[Tally]:
-    """New tensors in the block hold no values, so it computes nothing, and any wait for the device is an error."""
-
-    def note(kernel: Any, arguments: Any) -> None:
-        tally.launches.append(Launch(kernel.fn.__name__, bytes_of(arguments)))
-
-    with FakeTensorMode(allow_non_fake_inputs=True), Tally() as tally, _triton_launches_go_to(note):
+    """New tensors in the block hold no values, so it computes nothing, and any host sync is an error."""
+    with FakeTensorMode(allow_non_fake_inputs=True), _tally_with_kernels() as tally:
         yield tally
 
 
-def hollow(*shape: int) -> Tensor:
+def fake_tensor(*shape: int) -> Tensor:
     """A tensor for `trace` that holds no values. Nor does anything computed from it."""
-    with _HOLLOW:
+    with _FAKE_MODE:
         return torch.empty(shape)
 
 
-def trace(step: Callable[[], object]) -> Trace:
-    """The second call of a step whose large inputs are `hollow`. Its lengths hold values, so it may read them."""
-
-    def note(kernel: Any, arguments: Any) -> None:
-        tally.launches.append(Launch(kernel.fn.__name__, bytes_of(arguments)))
-
+def trace(step: Callable[[], object]) -> Costs:
+    """The second call of a step whose large inputs are fake tensors. Its lengths hold values, so it may read them."""
     with _every_cell_is_nonzero():
         warm_up(step)
-        with (
-            Tally() as tally,
-            _Syncs() as syncs,
-            _triton_launches_go_to(note),
-            _library_launches_go_to(lambda launches, _: tally.launches.extend(launches)),
-            syncs.counting("tolist"),
-            syncs.counting("nonzero"),
-        ):
+        with _tally_with_kernels() as tally, tally.counting_as_sync("nonzero"):
             step()
-    return Trace(device_seconds(tally.launches), len(tally.launches), syncs.count)
+    return Costs.of(tally)
 
 
 def library_launches(launches: Sequence[Launch], host_seconds_each: float = LIBRARY_LAUNCHER) -> None:
@@ -99,7 +100,13 @@ def warm_up(step: Callable[[], object]) -> None:
 def host_seconds(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """The least CPU time of each step. Its tensors must be so small that only Python and the dispatcher are left."""
     charges: list[float] = []
-    least = dict.fromkeys(steps, float("inf"))
+
+    def cpu_seconds(step: Callable[[], object]) -> float:
+        charges.clear()
+        started = time.process_time()
+        step()
+        return time.process_time() - started + sum(charges)
+
     with _every_cell_is_nonzero():
         for step in steps.values():
             warm_up(step)
@@ -109,15 +116,12 @@ def host_seconds(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict
         _convolutions_that_only_allocate(),
         _updates_that_do_nothing(),
         _every_cell_is_nonzero(),
-        _one_thread(),
+        one_thread(),  # Idle threads spin, which would count as CPU time.
     ):
-        for _ in range(rounds):
-            for name, step in steps.items():
-                charges.clear()
-                started = time.process_time()
-                step()
-                least[name] = min(least[name], time.process_time() - started + sum(charges))
-    return least
+        seconds = take_turns(
+            {name: functools.partial(cpu_seconds, step) for name, step in steps.items()}, rounds=rounds
+        )
+    return {name: min(own) for name, own in seconds.items()}
 
 
 @contextmanager
@@ -141,6 +145,17 @@ def cuda_autocast() -> Iterator[None]:
         mock.patch.object(F, "dropout", fused_dropout),
     ):
         yield
+
+
+@contextmanager
+def _tally_with_kernels() -> Iterator[Tally]:
+    """A tally that also gets the launches of Triton and of libraries."""
+    with (
+        Tally() as tally,
+        _triton_launches_go_to(lambda kernel, args: tally.launches.append(Launch(kernel.fn.__name__, bytes_of(args)))),
+        _library_launches_go_to(lambda launches, _: tally.launches.extend(launches)),
+    ):
+        yield tally
 
 
 @contextmanager
@@ -184,42 +199,13 @@ def _library_launches_go_to(listener: Callable[[Sequence[Launch], float], None])
 
 @contextmanager
 def _updates_that_do_nothing() -> Iterator[None]:
-    """A CPU runs an optimizer's kernels one tensor at a time, which too would count against stock's host."""
+    """A CPU runs an optimizer's kernels one tensor at a time, which would also count against stock's host."""
     with ExitStack() as patches:
         for name in (*_OPTIMIZER_KERNELS, "_foreach_sqrt", "_fused_adamw_"):
             patches.enter_context(mock.patch.object(torch, name, lambda tensors, *_, **__: tensors))
         yield
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Idle threads spin, which would count as CPU time."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 def _every_cell_is_nonzero() -> Any:
     """No kernel has run, so what a mask holds means nothing."""
     return mock.patch.object(Tensor, "nonzero", lambda mask: torch.arange(len(mask))[:, None])
-
-
-class _Syncs(TorchDispatchMode):
-    count = 0
-
-    def counting(self, name: str) -> Any:
-        """For a method of tensors that the dispatcher does not see."""
-        method = getattr(Tensor, name)
-
-        def counted(tensor: Tensor) -> Any:
-            self.count += 1
-            return method(tensor)
-
-        return mock.patch.object(Tensor, name, counted)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += func is torch.ops.aten._local_scalar_dense.default
-        return func(*args, **(kwargs or {}))

@@ -1,11 +1,12 @@
-"""Peak memory of a stretch of work."""
+"""The peak memory of a stretch of work."""
 
 import contextlib
 import ctypes
 import gc
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -44,6 +45,18 @@ def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int | 
     peak = PeakMemory(device)
     work()
     return peak.extra_bytes()
+
+
+def compare_peaks(contenders: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, Any]:
+    """Run each contender once, in the order given."""
+    return summarize_bytes("peak", {name: peak_extra_bytes(work, device) for name, work in contenders.items()})
+
+
+def summarize_bytes(kind: str, sizes: Mapping[str, int | None]) -> dict[str, Any]:
+    """Each contender's `<kind>_bytes`, and its `<kind>_share` of stock's."""
+    stock = sizes.get("stock")
+    shares = {name: size / stock for name, size in sizes.items() if size and stock and name != "stock"}
+    return {f"{kind}_bytes": sizes, f"{kind}_share": shares}
 
 
 def format_peak(size: int | None) -> str:

@@ -12,7 +12,7 @@ from nemo_ext.cli.formats.datasets import speech_of
 from nemo_ext.cli.formats.recipes import load_recipe
 from nemo_ext.cli.plots import check_picture_path
 from nemo_ext.cli.profile.emtts import is_emtts_recipe, profile_emtts
-from nemo_ext.cli.profile.published import adding_what_is_missing, with_the_manifests_text_field
+from nemo_ext.cli.profile.published import allow_new_run_options, with_manifest_text_field
 from nemo_ext.errors import InputError
 from nemo_ext.files import from_home
 from nemo_ext.progress import progress, say
@@ -35,7 +35,7 @@ def profile_recipe(
     """`given` names the speech, in place of the recipe's."""
     inputs: list[Path] = []
     is_saved = is_archive(from_home(config))
-    overrides = adding_what_is_missing(overrides) if is_saved else overrides
+    overrides = allow_new_run_options(overrides) if is_saved else overrides
     recipe, config = load_recipe(config, overrides, files_read=inputs), inputs[0]
     if is_emtts_recipe(recipe):
         if given or inference:
@@ -46,7 +46,7 @@ def profile_recipe(
         return
     speech = speech_of(recipe, config, given)
     if is_saved and speech.manifests:
-        speech = with_the_manifests_text_field(speech)
+        speech = with_manifest_text_field(speech)
     if plot:
         check_picture_path(plot, keeping=itertools.chain(inputs, speech.files()))
     lines = progress(speech.utterances(need_text=not inference), "Reading the manifest", unit=" lines")

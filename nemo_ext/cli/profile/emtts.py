@@ -11,8 +11,6 @@ from nemo_ext.errors import InputError
 from nemo_ext.progress import say
 from nemo_ext.quiet_nemo import import_nemo_quietly
 
-_TRAINER_KEYS = ("accelerator", "precision", "gradient_clip_val", "benchmark", "deterministic")
-
 
 def is_emtts_recipe(recipe: DictConfig) -> bool:
     keys = set(recipe.model.keys())  # Not `in`, which is false for a value that is still ???.
@@ -22,17 +20,18 @@ def is_emtts_recipe(recipe: DictConfig) -> bool:
 def profile_emtts(recipe: DictConfig, origin: Path, *, steps: int, rounds: int, plot: Path | None) -> None:
     """Train and validate on the recipe's own data, with stock's steps and the lean ones, and print what each takes."""
     config = _model_config(recipe, origin)
-    trainer = {key: OmegaConf.select(recipe, f"trainer.{key}") for key in _TRAINER_KEYS}
     import_nemo_quietly()
     from nemo_ext.cli.clips import check_whole
     from nemo_ext.cli.measuring.report import hardware
     from nemo_ext.cli.profile.emtts_runs import measure
     from nemo_ext.cli.profile.emtts_summary import describe, draw
+    from nemo_ext.cli.profile.results import TRAINER_KEYS
 
     for name in ("train_ds", "validation_ds"):
         if (data := config.get(name) or {}).get("use_lhotse") and isinstance(data.get("dataset"), dict):
             speech = Speech(data["dataset"] | {"use_lhotse": True}, [], f"model.{name} of {origin}")
             check_whole(speech, filtered=True, quick=True)
+    trainer = {key: OmegaConf.select(recipe, f"trainer.{key}") for key in TRAINER_KEYS}
     given = {key: value for key, value in trainer.items() if value is not None}
     say("Building the model, and training it with each kind of step")
     profile = measure(OmegaConf.create(config), given, origin, steps=steps, rounds=rounds)

@@ -1,10 +1,11 @@
 """Timing one EasyMagpieTTS with stock's steps and with the lean ones, on the same batches and random numbers."""
 
+import functools
 import itertools
 import tempfile
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer, seed_everythin
 from omegaconf import DictConfig
 
 from nemo_ext.attributes import overridden
-from nemo_ext.cli.measuring.timing import keep_allocator_warm
+from nemo_ext.cli.measuring.timing import keep_allocator_warm, take_turns
+from nemo_ext.cli.measuring.trainer import bare_trainer, loader_of
 from nemo_ext.cli.toys.quiet import quietly
 from nemo_ext.errors import InputError
 from nemo_ext.ops.devices import now
@@ -31,12 +33,12 @@ _VALIDATION_BATCHES = 1
 
 @dataclass
 class Run:
-    """One entry for each round."""
+    """One round of one kind of step."""
 
-    step_seconds: list[float] = field(default_factory=list)  # The mean, optimizer included.
-    validation_seconds: list[float] = field(default_factory=list)  # Its batches, without the moves around them.
-    move_seconds: list[float] = field(default_factory=list)  # Offloading's, over the whole round.
-    losses: list[float] = field(default_factory=list)  # Of the latest round's steps.
+    step_seconds: float  # The mean, optimizer included.
+    validation_seconds: float  # Of its batches, without the moves around them.
+    move_seconds: float  # Of offloading, over the whole round.
+    losses: list[float]
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Profile:
     is_multi_turn: bool
     frozen_bytes: dict[str, int]
     training_needs_codec: bool
-    runs: dict[str, Run]
+    runs: dict[str, list[Run]]
 
 
 class _Stopwatch(Callback):
@@ -86,18 +88,15 @@ def measure(config: DictConfig, trainer_options: dict[str, Any], origin: Path, *
         if not training:
             raise InputError(f"{origin}: model.train_ds gives no batch; check its data and its filters.")
 
-        runs = {STOCK: Run(), LEAN: Run()}
-        for round_index, name in itertools.product(range(-1, rounds), runs):  # The first round warms up.
+        def run(name: str) -> Run:
             stopwatch = _Stopwatch(PlacementPolicy(codec=True, validation_models=True))
             trainer = _trainer(trainer_options, folder, origin, [stopwatch, stopwatch.policy])
             seed_everything(0, verbose=False)
             with overridden(model, "_lean", None) if name == STOCK else nullcontext():
-                trainer.fit(model, _loader(training), _loader(validation))
-            if round_index >= 0:
-                runs[name].step_seconds.append(stopwatch.training / len(training))
-                runs[name].validation_seconds += [stopwatch.validation] if validation else []
-                runs[name].move_seconds.append(stopwatch.moves)
-                runs[name].losses = stopwatch.losses
+                trainer.fit(model, loader_of(training), loader_of(validation))
+            return Run(stopwatch.training / len(training), stopwatch.validation, stopwatch.moves, stopwatch.losses)
+
+        runs = take_turns({name: functools.partial(run, name) for name in (STOCK, LEAN)}, rounds=rounds, warmup=1)
         model.attach_validation_models("fit")
     return Profile(
         device=first.strategy.root_device,
@@ -113,28 +112,13 @@ def measure(config: DictConfig, trainer_options: dict[str, Any], origin: Path, *
 
 def _trainer(given: dict[str, Any], folder: str, origin: Path, callbacks: Iterable[Callback] = ()) -> Trainer:
     try:
-        return Trainer(
-            **given,
-            callbacks=list(callbacks),
-            default_root_dir=folder,
-            devices=1,
-            max_epochs=1,
-            num_sanity_val_steps=0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
+        return bare_trainer(None, callbacks, **given, default_root_dir=folder)
     except (MisconfigurationException, ValueError) as error:
         raise InputError(f"{origin}: {str(error).rstrip('.')}; override it, as in trainer.accelerator=cpu.") from None
 
 
 def _first(loader: Any, count: int) -> list[Any]:
     return [] if loader is None else list(itertools.islice(loader, count))
-
-
-def _loader(batches: Any) -> Any:
-    return torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=dict)
 
 
 def _bytes_of(module: torch.nn.Module) -> int:

@@ -2,29 +2,29 @@
 
 from pathlib import Path
 
-from nemo_ext.cli.measuring.report import table
+from nemo_ext.cli.measuring.report import figure, table
 from nemo_ext.cli.measuring.timing import Spread
 from nemo_ext.cli.profile.emtts_runs import LEAN, STOCK, Profile
+from nemo_ext.cli.profile.results import Gain
 from nemo_ext.ops.activation_budget import format_bytes
 from nemo_ext.replacements import EMTTS_TARGET
 from nemo_ext.tts.auxiliary_models import CODEC
 
 
 def describe(profile: Profile) -> str:
-    stock, lean = profile.runs[STOCK], profile.runs[LEAN]
-    timed = {"A training step": (stock.step_seconds, lean.step_seconds)}
-    if stock.validation_seconds:
-        name = "A validation batch" + ", with generation" * profile.generates
-        timed[name] = stock.validation_seconds, lean.validation_seconds
+    timed = {"A training step": _seconds(profile, "step_seconds")}
+    if profile.runs[STOCK][0].validation_seconds:
+        timed["A validation batch" + ", with generation" * profile.generates] = _seconds(profile, "validation_seconds")
     rows = [
-        (what, *(Spread.of(seconds).format(" ms", 1000, 0) for seconds in pair), *_gain(*pair))
+        (what, *(figure(Spread.of(seconds), "ms") for seconds in pair), Gain.of(*pair), Gain.of(*pair).verdict)
         for what, pair in timed.items()
     ]
-    difference = max(abs(ours - theirs) / abs(theirs) for ours, theirs in zip(lean.losses, stock.losses, strict=True))
+    losses = zip(profile.runs[LEAN][-1].losses, profile.runs[STOCK][-1].losses, strict=True)
+    difference = max(abs(ours - stock) / abs(stock) for ours, stock in losses)
     way_in = f"train {EMTTS_TARGET}" if profile.is_multi_turn else "put NEMO_EXT=1 before your training command"
     return "\n\n".join(
         [
-            table(("", STOCK, LEAN, "Speed-up", "Verdict"), rows),
+            table(("ms", STOCK, LEAN, "Speed-up", "Verdict"), rows),
             f"The losses differ by at most {difference:.1e} of stock's.",
             _offloading(profile),
             f"For the lean steps and offloading, {way_in}.",
@@ -35,14 +35,16 @@ def describe(profile: Profile) -> str:
 def draw(profile: Profile, path: Path, name: str) -> None:
     from nemo_ext.cli.plots import plot_step_times
 
-    phases = {label: {"training step": 1e3 * Spread.of(run.step_seconds).median} for label, run in profile.runs.items()}
-    gain, _ = _gain(profile.runs[STOCK].step_seconds, profile.runs[LEAN].step_seconds)
-    plot_step_times(path, phases, ["", gain], f"The training time of {name}")
+    pair = _seconds(profile, "step_seconds")
+    phases = {
+        label: {"training step": 1e3 * Spread.of(own).median} for label, own in zip((STOCK, LEAN), pair, strict=True)
+    }
+    plot_step_times(path, phases, ["", str(Gain.of(*pair))], f"The training time of {name}")
 
 
-def _gain(stock: list[float], lean: list[float]) -> tuple[str, str]:
-    gain = Spread.of_ratio(stock, lean)
-    return gain.format("×"), "faster" if gain.low > 1 else "slower" if gain.high < 1 else "no clear difference"
+def _seconds(profile: Profile, field: str) -> list[list[float]]:
+    """Stock's in each round, and the lean steps'."""
+    return [[getattr(run, field) for run in profile.runs[name]] for name in (STOCK, LEAN)]
 
 
 def _offloading(profile: Profile) -> str:
@@ -57,6 +59,6 @@ def _offloading(profile: Profile) -> str:
     if profile.device.type == "cpu":
         lines.append("This run is on the CPU, where nothing moves, so the time that it adds was not measured.")
     else:
-        moves = Spread.of(profile.runs[LEAN].move_seconds).format(" ms", 1000, 0)
-        lines.append(f"Its moves add {moves} to an epoch with one validation pass.")
+        moves = figure(Spread.of([run.move_seconds for run in profile.runs[LEAN]]), "ms")
+        lines.append(f"Its moves add {moves} ms to an epoch with one validation pass.")
     return " ".join(lines)

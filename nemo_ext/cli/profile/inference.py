@@ -37,9 +37,9 @@ def profile_inference(job: Job, *, steps: int, rounds: int) -> Profile:
             clock.watching(model, inference=True),
         ):
             clock.enter(OTHER)
-            heard = model.eval().transcribe(audio[:count], batch_size=batch_size, verbose=False)
+            hypotheses = model.eval().transcribe(audio[:count], batch_size=batch_size, verbose=False)
             clock.enter(None)
-        transcripts[tuple(features)] = [_text(each) for each in heard]
+        transcripts[tuple(features)] = [_text(each) for each in hypotheses]
         return clock.result
 
     def rehearse(features: list[str], _: Setup) -> None:
@@ -55,7 +55,7 @@ def profile_inference(job: Job, *, steps: int, rounds: int) -> Profile:
     first = torch.nn.utils.rnn.pad_sequence(audio[:batch_size], batch_first=True).to(device)
     lengths = torch.tensor([len(each) for each in audio[:batch_size]], device=device)
     notes += swaps.feature_difference({"input_signal": first, "length": lengths}, device)
-    return Profile(setups, INFERENCE_PHASES, device, swaps.unfit, notes)
+    return Profile(setups, INFERENCE_PHASES, device, swaps.unsupported, notes)
 
 
 def _audio(job: Job, count: int) -> list[Tensor]:

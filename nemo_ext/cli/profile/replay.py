@@ -2,15 +2,14 @@
 
 import functools
 import sys
-import weakref
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from nemo_ext.attributes import overridden
+from nemo_ext.cli.measuring.tally import SavedTensors
 from nemo_ext.cli.profile.step_clock import DATA_WAIT, OPTIMIZER, OTHER, StepClock
 from nemo_ext.training.prefetch.transfer import map_tensors
 
@@ -18,8 +17,8 @@ from nemo_ext.training.prefetch.transfer import map_tensors
 class Replay(Callback):
     """Gives each step a recorded batch in place of the loader's, and tells `clock` of the phases between modules.
 
-    The loader still runs, so the wait for it is real. That for an epoch's first batch is left out: it is the workers
-    starting. With no `batches`, the steps get the loader's own.
+    The loader still runs, so the wait for it is real. The wait for an epoch's first batch is left out, since that is
+    the time that the workers take to start. With no `batches`, the steps get the loader's own.
     """
 
     def __init__(self, clock: StepClock, batches: list[Any] | None) -> None:
@@ -61,39 +60,28 @@ class NotFiniteError(Exception):
     """A batch's features were not finite, which would spoil the weights and with them the timings."""
 
 
-class _Saved:
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.detach()  # with its `grad_fn`, an output would keep its own graph alive
-
-
 class Inspection(Callback):
-    """Counts the most that a step keeps for backward, weights aside, and looks at the audio. It slows the steps."""
+    """Records the most that a step keeps for backward, and checks the features. It slows the steps down."""
 
     def __init__(self) -> None:
         self.kept_bytes = 0
         self.first_audio: dict[str, Tensor] = {}
-        self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
+        self._saved = SavedTensors()
         self._forward = ExitStack()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         preprocessor = pl_module.get_submodule("preprocessor")
         self._forward.enter_context(preprocessor.register_forward_pre_hook(self._keep_audio, with_kwargs=True))
         self._forward.enter_context(preprocessor.register_forward_hook(_check_finite))
-        self._forward.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda saved: saved.tensor))
+        self._forward.enter_context(self._saved)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._forward.close()
-        weights = {each.untyped_storage().data_ptr() for each in (*pl_module.parameters(), *pl_module.buffers())}
-        storages = (saved.tensor.untyped_storage() for saved in self._saved if saved.tensor.layout == torch.strided)
-        sizes = {storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr() not in weights}
-        self.kept_bytes = max(self.kept_bytes, sum(sizes.values()))
+        kept = self._saved.bytes_alive(besides=(*pl_module.parameters(), *pl_module.buffers()))
+        self.kept_bytes = max(self.kept_bytes, kept)
 
     def on_exception(self, *_: Any) -> None:
         self._forward.close()
-
-    def _pack(self, tensor: Tensor) -> _Saved:
-        self._saved.add(saved := _Saved(tensor))
-        return saved
 
     def _keep_audio(self, module: Any, args: Any, inputs: dict[str, Tensor]) -> None:
         self.first_audio = self.first_audio or {name: tensor.clone() for name, tensor in inputs.items()}

@@ -12,6 +12,8 @@ from nemo_ext.replacements import BY_FEATURE
 
 STOCK, PREFETCH, BUCKETING = "stock", "prefetch", "bucketing"
 HELPS, IS_SLOWER, UNCLEAR = "helps", "is slower", "makes no clear difference"
+# The options of a recipe's trainer that bear on a step's time.
+TRAINER_KEYS = ("accelerator", "precision", "gradient_clip_val", "benchmark", "deterministic")
 _CONFIDENCE = 0.9
 
 
@@ -25,7 +27,7 @@ class Gain:
 
     @classmethod
     def of(cls, before: list[float], after: list[float]) -> "Gain":
-        """The ratio of the means. Its error is taken within each round, which cancels what the two shared."""
+        """The ratio of the means. Its error is taken within each round, which cancels the machine's drift."""
         ratio, rounds = sum(before) / sum(after), len(after)
         if rounds < 2:
             return cls(ratio, 0.0, math.inf)
@@ -36,7 +38,7 @@ class Gain:
 
     @property
     def verdict(self) -> str:
-        """On the figures as they are printed, so that it cannot contradict them."""
+        """It uses the figures as they are printed, so that it cannot contradict them."""
         return HELPS if round(self.low, 2) > 1 else IS_SLOWER if round(self.high, 2) < 1 else UNCLEAR
 
     def __str__(self) -> str:
@@ -76,7 +78,7 @@ class Profile:
         return Gain.of(self._each_round(over, self.phases), self._each_round(name, self.phases))
 
     def verdict(self, name: str) -> str:
-        """On the whole step, against the set-up before. If its own parts moved the other way, it was noise."""
+        """Compares whole steps with the set-up before. It is unclear if the feature's phases moved the other way."""
         before, phases = self.before(name), acts_on(name)
         verdict = self.gain(name, before).verdict
         own_parts_gained = self.milliseconds(name, *phases) < self.milliseconds(before, *phases)

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from nemo_ext.asr.featurizer import log_mel_options
 from nemo_ext.cli.measuring.memory import peak_extra_bytes
+from nemo_ext.cli.measuring.timing import take_turns
 from nemo_ext.cli.profile.results import STOCK, Setup
 from nemo_ext.cli.profile.step_clock import PHASE_OF, TimedSteps
 from nemo_ext.ops.log_mel import reference
@@ -18,7 +19,7 @@ from nemo_ext.replacements import BY_FEATURE, Replacement
 from nemo_ext.switch.guard import Guard
 from nemo_ext.switch.swap import keep_stock, swap_module
 
-_ROUNDING_FACTOR = 10  # Both round, and the largest of a batch's errors varies.
+_ROUNDING_FACTOR = 10  # Stock has rounding errors too, and the largest in a batch varies.
 
 
 class Swaps:
@@ -27,11 +28,11 @@ class Swaps:
     def __init__(self, model: Any, rows: Iterable[Replacement]) -> None:
         self.model = model
         self.ours: dict[str, Guard] = {}  # A guard remembers that its module has been compared with stock's.
-        self.unfit: dict[str, str] = {}
+        self.unsupported: dict[str, str] = {}
         order = {attribute: index for index, attribute in enumerate(PHASE_OF)}  # in which a step runs them
         for row in sorted(rows, key=lambda row: order.get(row.attribute, len(order))):
             if reason := swap_module(model, row, {}, backward=None):
-                self.unfit[row.feature] = reason
+                self.unsupported[row.feature] = reason
             else:
                 self.ours[row.feature] = getattr(model, row.attribute).guard
                 keep_stock(model, row)
@@ -85,9 +86,14 @@ def run_rounds(
             setup.peak_bytes = peak_extra_bytes(functools.partial(rehearse, turned_on[name], setup), device)
             progress.update()
         run([])  # refills the allocator, which the first timed pass would otherwise pay for
-        for index in range(rounds):
-            # Back and forth, so that a machine that drifts favours none.
-            for name in reversed(setups) if index % 2 else setups:
-                setups[name].passes.append(run(turned_on[name]))
-                progress.update()
+
+        def timed(name: str) -> TimedSteps:
+            passes = run(turned_on[name])
+            progress.update()
+            return passes
+
+        # Back and forth, so that a machine that drifts favours none.
+        contenders = {name: functools.partial(timed, name) for name in setups}
+        for name, passes in take_turns(contenders, rounds=rounds, back_and_forth=True).items():
+            setups[name].passes = passes
     return setups

@@ -14,9 +14,10 @@ from omegaconf import OmegaConf
 from torch import Tensor
 
 from nemo_ext.cli.audio import load_audio, name_of, valid_features
+from nemo_ext.cli.measuring.trainer import bare_trainer
 from nemo_ext.cli.profile.job import Job
 from nemo_ext.cli.profile.replay import Inspection, NotFiniteError, Replay
-from nemo_ext.cli.profile.results import BUCKETING, PREFETCH, Profile, Setup
+from nemo_ext.cli.profile.results import BUCKETING, PREFETCH, TRAINER_KEYS, Profile, Setup
 from nemo_ext.cli.profile.rounds import Swaps, run_rounds
 from nemo_ext.cli.profile.step_clock import OPTIMIZER, TRAINING_PHASES, WER, StepClock, TimedSteps
 from nemo_ext.errors import InputError
@@ -28,7 +29,6 @@ from nemo_ext.switch.optimizer import fused_updates, why_not_fused
 from nemo_ext.training.bucketing.callback import LengthBucketing
 from nemo_ext.training.prefetch.callback import Prefetch
 
-_TRAINER_KEYS = ("accelerator", "precision", "gradient_clip_val", "benchmark", "deterministic")
 _LIGHTNINGS_LOGGING_INTERVAL = 50
 _FREE_LOSS = (
     "On a CPU, stock's RNN-T loss is a Python loop and its TDT loss raises, which says nothing about a GPU. So stock's "
@@ -38,7 +38,7 @@ _FREE_LOSS = (
 
 def profile_training(job: Job, *, steps: int, rounds: int) -> Profile:
     runner = _Runner(job, steps)
-    not_tried = dict(runner.swaps.unfit)
+    not_tried = dict(runner.swaps.unsupported)
     if runner.device.type == "cpu" and not job.train_ds.get("num_workers"):
         not_tried[PREFETCH] = "with num_workers=0 and no GPU there is nothing to move to the background"
     if not job.sample or job.train_ds.get("use_lhotse"):
@@ -113,7 +113,10 @@ class _Runner:
         setup.kept_bytes, self.first_audio = inspection.kept_bytes, self.first_audio or inspection.first_audio
 
     def _as_in_a_long_run(self, timed: TimedSteps) -> TimedSteps:
-        """Here one step decodes and every step updates, so that even a few steps time both."""
+        """Scale decoding and the update to how often the recipe does them.
+
+        A profiled run decodes once and updates at every step, so that even a few steps time both.
+        """
         options = self._job.trainer
         timed.seconds[WER] *= timed.steps / (options.get("log_every_n_steps") or _LIGHTNINGS_LOGGING_INTERVAL)
         timed.seconds[OPTIMIZER] /= options.get("accumulate_grad_batches") or 1
@@ -128,17 +131,13 @@ class _Runner:
         return InputError(f"{job.speech.name} gives features that are not finite; `nemo-ext stats` names the file.")
 
     def _trainer(self, callbacks: list[pl.Callback], steps: int) -> pl.Trainer:
-        options: Any = {key: value for key, value in self._job.trainer.items() if key in _TRAINER_KEYS}
-        return pl.Trainer(
+        options: Any = {key: value for key, value in self._job.trainer.items() if key in TRAINER_KEYS}
+        return bare_trainer(
+            None,
+            callbacks,
             **resolve_trainer_cfg(OmegaConf.create(options)),
-            callbacks=callbacks,
-            devices=1,
             max_epochs=steps,  # a loader that draws its batches afresh may end sooner than it did when recorded
             max_steps=steps,
             limit_train_batches=steps,
             limit_val_batches=0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
         )

@@ -6,7 +6,8 @@ Also reports padding on synthetic durations, and the cost of planning a large ep
 import argparse
 from pathlib import Path
 
-from nemo_ext.cli.arguments import positive
+from nemo_ext.checks import require
+from nemo_ext.cli.bench import harness
 
 _BATCHINGS = ("longest", "size", "duration")
 
@@ -15,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--manifest", type=Path, help="speech with text; a tenth is held out (default: synthetic digits)"
     )
-    parser.add_argument("--seeds", type=positive, default=3, help="runs for each way (default: 3)")
-    parser.add_argument("--epochs", type=positive, default=3, help="epochs in a run (default: 3)")
-    parser.add_argument("--batch-size", type=positive, default=8, help="(default: 8)")
+    harness.add_count(parser, "--seeds", 3, "runs for each way")
+    harness.add_count(parser, "--epochs", 3, "epochs in a run")
+    harness.add_count(parser, "--batch-size", 8, "utterances")
     parser.add_argument(
         "--max-duration",
         type=float,
@@ -34,15 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gradient-clip", type=float, default=1.0, help="the gradient's largest norm, or 0 (default: 1)"
     )
-    parser.add_argument("--planned", type=positive, default=10_000_000, help="utterances to plan (default: 10 million)")
-    parser.add_argument("--device", help="cpu or cuda[:N] (default: cuda if there is one)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
+    harness.add_count(parser, "--planned", 10_000_000, "utterances to plan")
+    harness.add_device(parser)
+    harness.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from nemo_ext.cli.bench.batching.suite import run_suite
-
-    training = {
-        name: getattr(args, name) for name in ("seeds", "epochs", "batch_size", "max_duration", "gradient_clip")
-    }
-    run_suite(args.manifest, args.ways, args.planned, args.device, args.json, **training)
+    require(args.gradient_clip >= 0, "--gradient-clip", args.gradient_clip, "a norm, or 0 for no clipping")
+    harness.run(__name__, args, warm_allocator=False, need_text=True)

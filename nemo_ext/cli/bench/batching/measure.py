@@ -1,13 +1,12 @@
 """Training a small Conformer with each way of batching."""
 
 import functools
-import itertools
 import math
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,91 +14,86 @@ import lightning.pytorch as pl
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
 
-from nemo_ext.cli.bench.batching.model import small_recipe, utterances_of
-from nemo_ext.cli.measuring.report import table
-from nemo_ext.cli.measuring.timing import Spread
+from nemo_ext.cli.bench.batching import plans
+from nemo_ext.cli.bench.small_conformer import small_recipe, utterances_of
+from nemo_ext.cli.measuring.report import Report, Row
+from nemo_ext.cli.measuring.timing import Spread, keep_allocator_warm, take_turns
+from nemo_ext.cli.measuring.trainer import bare_trainer
 from nemo_ext.errors import InputError
 from nemo_ext.ops.devices import now
 from nemo_ext.training.bucketing.batch_plan import BatchPlan
 from nemo_ext.training.bucketing.callback import LengthBucketing
 from nemo_ext.training.manifests.manifest import write_manifest
 
-LABELS = {
+_LABELS = {
     "longest": "Padded to the longest",
     "default": "NeMo's default",
-    "size": "LengthBucketing, batch size",
-    "duration": "LengthBucketing, batch_duration",
+    "size": "`LengthBucketing`",
+    "duration": "with `batch_duration`",
 }
 _HELD_OUT_EVERY = 10
+_COLUMNS = {
+    "Batches": "{label}",
+    "An epoch, s": "{seconds.median:s}",
+    "Time ratio": "{time_ratio:.2f}",
+    "Padding": "{padding:.1%}",
+    "Held-out loss": "{held_out_loss:.1f}",
+}
 
 
-@dataclass(frozen=True)
-class TrainingResult:
-    epoch_seconds: list[float]
-    padding: float
-    held_out_loss: float
-
-
-def measure(
-    manifest: Path | None,
-    *,
-    batchings: Sequence[str],
-    seeds: int,
-    epochs: int,
-    batch_size: int,
-    max_duration: float,
-    gradient_clip: float,
-    device: torch.device,
-) -> dict[str, list[TrainingResult]]:
-    """One run for each way and seed. The ways take turns, and start from the same weights for a seed."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        utterances = [each for each in utterances_of(manifest, folder) if each.duration <= max_duration]
-        if len(utterances) < _HELD_OUT_EVERY:
-            raise InputError(
-                f"{manifest} has {len(utterances)} utterances of at most {max_duration} s, and the benchmark needs "
-                f"{_HELD_OUT_EVERY}; give a larger manifest or --max-duration."
-            )
-        train = [each for index, each in enumerate(utterances) if index % _HELD_OUT_EVERY]
-        recipe = small_recipe(
-            write_manifest(folder / "train.json", train),
-            write_manifest(folder / "held_out.json", utterances[::_HELD_OUT_EVERY]),
-        )
-        recipe.trainer.gradient_clip_val = gradient_clip
-        recipe.model.train_ds.batch_size = batch_size
-        recipe.model.validation_ds.batch_size = 1  # Where stock's mean is exact.
-        longest = round(max(each.duration for each in train) * recipe.model.sample_rate)
-        batch_duration = _duration_with_equal_steps([each.duration for each in train], batch_size)
-        bucketing: dict[str, dict[str, Any]] = {"size": {}, "duration": {"batch_duration": batch_duration}}
-        runs: dict[str, list[TrainingResult]] = {batching: [] for batching in batchings}
-        for seed, batching in itertools.product(range(seeds), batchings):
-            callbacks = [LengthBucketing(**bucketing[batching])] if batching in bucketing else []
-            pad_to = longest if batching == "longest" else None
-            run = _train(recipe, callbacks, pad_to, seed=seed, epochs=epochs, device=device)
-            print(
-                f"Seed {seed}, {LABELS[batching]}: {sum(run.epoch_seconds):.0f} s, loss {run.held_out_loss:.2f}",
-                file=sys.stderr,
-            )
-            runs[batching].append(run)
-        return runs
-
-
-def describe(runs: Mapping[str, Sequence[TrainingResult]]) -> str:
-    def seconds(batching: str) -> list[float]:
-        return [epoch for run in runs[batching] for epoch in run.epoch_seconds]
-
+def measure(args: Namespace, report: Report) -> None:
+    plans.measure(args.planned, report)
+    keep_allocator_warm()
+    with tempfile.TemporaryDirectory() as folder:
+        runs = _train_each_way(args, Path(folder))
+    seconds = {way: [epoch for run in own for epoch in run["epoch_seconds"]] for way, own in runs.items()}
     rows = [
-        [
-            LABELS[batching],
-            Spread.of(seconds(batching)).format(" s"),
-            Spread.of_ratio(seconds(batching), seconds("default")).format(),
-            f"{statistics.fmean(run.padding for run in its_runs):.1%}",
-            Spread.of([run.held_out_loss for run in its_runs]).format(),
-        ]
-        for batching, its_runs in runs.items()
+        {
+            "way": way,
+            "label": _LABELS[way],
+            "seconds": Spread.of(seconds[way]),
+            "time_ratio": None if way == "default" else Spread.of_ratio(seconds[way], seconds["default"]),
+            "padding": statistics.fmean(run["padding"] for run in own),
+            "held_out_loss": Spread.of([run["held_out_loss"] for run in own]),
+            "runs": own,
+        }
+        for way, own in runs.items()
     ]
-    header = ["Batches", "Epoch (quartiles)", "Time against the default", "Padding", "Held-out loss (quartiles)"]
-    return table(header, rows)
+    report.say(f"Seeds: {args.seeds}; epochs: {args.epochs}; batch size: {args.batch_size}.")
+    report.table("training", _COLUMNS, rows)
+
+
+def _train_each_way(args: Namespace, folder: Path) -> dict[str, list[Row]]:
+    """One run for each way and seed. The ways take turns, and start from the same weights for a seed."""
+    utterances = [each for each in utterances_of(args.manifest, folder) if each.duration <= args.max_duration]
+    if len(utterances) < _HELD_OUT_EVERY:
+        raise InputError(
+            f"{args.manifest or 'the synthetic speech'} has {len(utterances)} utterances of at most {args.max_duration}"
+            f" s, and the benchmark needs {_HELD_OUT_EVERY}; give a larger manifest or --max-duration."
+        )
+    train = [each for index, each in enumerate(utterances) if index % _HELD_OUT_EVERY]
+    recipe = small_recipe(
+        write_manifest(folder / "train.json", train),
+        write_manifest(folder / "held_out.json", utterances[::_HELD_OUT_EVERY]),
+    )
+    recipe.model.train_ds.batch_size = args.batch_size
+    recipe.model.validation_ds.batch_size = 1  # With one row a batch, stock's mean loss is exact.
+    durations = [each.duration for each in train]
+    batch_duration = _duration_with_equal_steps(durations, args.batch_size)
+    bucketing: dict[str, dict[str, Any]] = {"size": {}, "duration": {"batch_duration": batch_duration}}
+
+    def run(way: str, seeds: Iterator[int]) -> Row:
+        pl.seed_everything(seed := next(seeds), verbose=False)
+        callbacks = [LengthBucketing(**bucketing[way])] if way in bucketing else []
+        pad_to = round(max(durations) * recipe.model.sample_rate) if way == "longest" else None
+        row = _train(recipe, callbacks, pad_to, args)
+        print(
+            f"Seed {seed}, {way}: {sum(row['epoch_seconds']):.0f} s, loss {row['held_out_loss']:.2f}", file=sys.stderr
+        )
+        return row
+
+    runs = {way: functools.partial(run, way, iter(range(args.seeds))) for way in (*args.ways, "default")}
+    return take_turns(runs, rounds=args.seeds)
 
 
 def _duration_with_equal_steps(durations: Sequence[float], batch_size: int) -> float:
@@ -110,23 +104,14 @@ def _duration_with_equal_steps(durations: Sequence[float], batch_size: int) -> f
     return seconds
 
 
-def _train(
-    recipe: Any, callbacks: Sequence[pl.Callback], pad_to: int | None, *, seed: int, epochs: int, device: torch.device
-) -> TrainingResult:
-    pl.seed_everything(seed, verbose=False)
-    meter = _Meter(device)
-    trainer = pl.Trainer(
-        accelerator=device.type,
-        devices=[device.index or 0] if device.type == "cuda" else 1,
-        max_epochs=epochs,
-        gradient_clip_val=recipe.trainer.gradient_clip_val,
-        callbacks=[meter, *callbacks],
-        check_val_every_n_epoch=epochs + 1,
-        num_sanity_val_steps=0,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
+def _train(recipe: Any, callbacks: Sequence[pl.Callback], pad_to: int | None, args: Namespace) -> Row:
+    meter = _Meter(args.device)
+    trainer = bare_trainer(
+        args.device,
+        [meter, *callbacks],
+        max_epochs=args.epochs,
+        gradient_clip_val=args.gradient_clip,
+        check_val_every_n_epoch=args.epochs + 1,
     )
     model = EncDecCTCModel(recipe.model.copy(), trainer)
     if pad_to is not None:
@@ -134,7 +119,8 @@ def _train(
         loader.collate_fn = functools.partial(_padded_to, pad_to, loader.collate_fn)
     trainer.fit(model)
     (metrics,) = trainer.validate(model, verbose=False)
-    return TrainingResult(meter.epoch_seconds, 1 - float(meter.real_samples) / meter.samples, metrics["val_loss"])
+    padding = 1 - float(meter.real_samples) / meter.samples
+    return {"epoch_seconds": meter.epoch_seconds, "padding": padding, "held_out_loss": metrics["val_loss"]}
 
 
 def _padded_to(length: int, collate: Callable[[Any], Any], rows: Any) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import math
 import tempfile
+from argparse import Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -12,26 +13,39 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import seed_everything
 from torch import Tensor
 
-from nemo_ext.cli.bench.emtts.counts import Demands, demands_of
-from nemo_ext.cli.measuring.report import table
-from nemo_ext.cli.measuring.timing import Spread, interleave
+from nemo_ext.cli.bench.emtts import memory
+from nemo_ext.cli.measuring.report import Report, Row
+from nemo_ext.cli.measuring.tally import Counts, count
+from nemo_ext.cli.measuring.timing import compare
+from nemo_ext.cli.measuring.trainer import bare_trainer, loader_of
 from nemo_ext.cli.toys.quiet import quietly
 from nemo_ext.cli.toys.toy_tts import single_turn
-from nemo_ext.ops.activation_budget import format_bytes
 from nemo_ext.tts.lean import lean_steps
 from nemo_ext.tts.stock import EasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models
 
-_STOCK, _OURS = "stock", "nemo_ext"
 _GENERATED_STEPS = 12
 _GENERATION = {"use_cfg": True, "cfg_scale": 2.5, "use_inference_mode": False}  # Guided, as validation's is.
-_FEW_ROWS = 2  # Have the same share of padding as any number, and cost least to count.
+_FEW_ROWS = 2  # Two rows have the same share of padding as more, and are quicker to count.
 _NARROW_WIDTHS = (24, 48, 72)
 _Value = TypeVar("_Value")
 Pair = dict[str, _Value]  # Stock's and ours.
+
+_TIMINGS = {
+    "Work": "{work}",
+    "Seconds": "{seconds[stock].median:s} → {seconds[ours].median:s}",
+    "Speed-up": "{speed_up[ours]:×}",
+}
+_SYNCS = {"Work": "{work}", "Host syncs": "{stock} → {ours}"}
+_AGREEMENT = (
+    "A step allocates {bytes_allocated[stock]:MiB} → {bytes_allocated[ours]:MiB} MiB. The loss differs from stock's by "
+    "{loss:.1e} of it, and a gradient by at most {gradient:.1e} of that weight's largest. Greedy generation gives "
+    "{codes} codes."
+)
+_SHARES = {"As a share of stock's": "{what}", "Here": "{share_here:.2f}", "At the real size": "{real_share:.2f}"}
 
 
 @dataclass(frozen=True)
@@ -43,17 +57,48 @@ class Shape:
     context_frames: int = 54
 
 
-@dataclass(frozen=True)
-class Result:
-    shape: Shape
-    steps: dict[int, Pair[Demands]]  # By batch size.
-    generation_syncs: Pair[int]
-    seconds: dict[str, Pair[list[float]]]
-    work: dict[str, Pair[int]]  # On `_FEW_ROWS`, as is the next.
-    work_at_real_size: dict[str, Pair[int]]
-    loss_difference: float  # As a share of stock's.
-    gradient_difference: float  # The largest, as a share of that weight's largest gradient.
-    same_generated_codes: bool
+def measure(args: Namespace, report: Report) -> None:
+    shape = Shape(args.width, args.layers, args.batch_size)
+    report.say(f"Float32, width {shape.width}, {shape.layers} layers, {shape.rows} utterances, {args.rounds} rounds.")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with quietly():
+            single_turn.write_assets(folder)
+            real = work_at(folder, Shape(single_turn.REAL_WIDTH, single_turn.REAL_LAYERS, _FEW_ROWS), args.device)
+            few, subject = (Subject(folder, replace(shape, rows=rows), args.device) for rows in (_FEW_ROWS, shape.rows))
+            agreement, steps = _agreement(subject, few), subject.step_counts()
+            agreement["bytes_allocated"] = {who: counts.bytes_allocated for who, counts in steps.items()}
+            syncs = [
+                {"work": f"A step of {rows} utterances"} | {who: counts.host_syncs for who, counts in pair.items()}
+                for rows, pair in {_FEW_ROWS: few.step_counts(), shape.rows: steps}.items()
+            ]
+            syncs.append({"work": "A generated step"} | few.both(few.generation_syncs))
+            shares = [_shares(what, here, real[what]) for what, here in few.work().items()]
+            timed = functools.partial(compare, device=args.device, rounds=args.rounds, warmup=0)  # Counting warmed up.
+            timings = [
+                {"work": "Forward and backward"} | timed(subject.contenders(subject.step)),
+                {"work": f"Validation, generating {_GENERATED_STEPS} steps"}
+                | timed(subject.contenders(subject.validation_pass())),
+            ]
+        report.table("timings", _TIMINGS, timings)
+        report.table("syncs", _SYNCS, syncs)
+        report.sentence("agreement", _AGREEMENT, agreement)
+        report.table("shares", _SHARES, shares)
+        with quietly():
+            kept = memory.kept_at_real_size(folder)
+        report.table("kept", memory.COLUMNS, kept)
+
+
+def _agreement(subject: "Subject", few: "Subject") -> Row:
+    stock, ours = subject.both(subject.step).values()
+    loss, *gradients = (_difference(mine, theirs) for mine, theirs in zip(ours, stock, strict=True))
+    is_same = torch.equal(*few.both(lambda: few.generate(4, temperature=0.0)).values())
+    return {"loss": loss, "gradient": max(gradients), "codes": "the same" if is_same else "OTHER"}
+
+
+def _shares(what: str, here: Pair[int], real: Pair[int]) -> Row:
+    share_here, real_share = (pair["ours"] / pair["stock"] for pair in (here, real))
+    return {"what": what, "here": here, "real": real, "share_here": share_here, "real_share": real_share}
 
 
 class Subject:
@@ -81,7 +126,7 @@ class Subject:
             with lean_steps(self.model) if is_lean else nullcontext():
                 return work()
 
-        return {_STOCK: functools.partial(run, False), _OURS: functools.partial(run, True)}
+        return {"stock": functools.partial(run, False), "ours": functools.partial(run, True)}
 
     def step(self) -> list[Tensor]:
         """Forward and backward. Returns the loss and the gradients."""
@@ -90,17 +135,17 @@ class Subject:
         loss.backward()
         return [loss.detach(), *(weight.grad for weight in self.model.parameters() if weight.grad is not None)]
 
-    def step_demands(self) -> Pair[Demands]:
-        return self.both(lambda: demands_of(self.step))
+    def step_counts(self) -> Pair[Counts]:
+        return self.both(lambda: count(self.step))
 
     def generate(self, steps: int, **options: Any) -> Tensor:
         options |= _GENERATION | {"use_local_transformer_for_inference": True}
         return self.model.eval().infer_batch(self._batch, steps, **options).predicted_codes
 
     def generation_syncs(self) -> int:
-        """Of one more step, with the loop around it."""
+        """The host syncs of one more generated step, with the loop around it."""
         # From two steps on, since padding less than four frames for the codec takes syncs of its own.
-        fewer, more = (demands_of(functools.partial(self.generate, steps)).host_syncs for steps in (2, 3))
+        fewer, more = (count(functools.partial(self.generate, steps)).host_syncs for steps in (2, 3))
         return more - fewer
 
     def generation_flops(self) -> int:
@@ -109,10 +154,10 @@ class Subject:
         step = functools.partial(self.model.streaming_step, state, self._batch["text"][:, 0], use_inference_mode=False)
         while not state.all_predictions:
             step()
-        return demands_of(step).flops
+        return count(step).flops
 
     def work(self) -> dict[str, Pair[int]]:
-        steps = self.step_demands()
+        steps = self.step_counts()
         gradients = sum(weight.grad.nbytes for weight in self.model.parameters() if weight.grad is not None)
         return {
             "Bytes allocated in a step, besides the gradients": {
@@ -131,45 +176,8 @@ class Subject:
         model.infer_batch = lambda batch, **rest: infer_batch(
             model, batch, **rest | {"max_decoder_steps": _GENERATED_STEPS}
         )
-        trainer = Trainer(
-            accelerator=self._device.type,
-            devices=1 if self._device.index is None else [self._device.index],
-            default_root_dir=self._folder,
-            logger=False,
-            enable_progress_bar=False,
-        )
-        batches: Any = [self._batch]
-        loader = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=dict)
-        return functools.partial(trainer.validate, model, loader, verbose=False)
-
-
-def measure(shape: Shape, device: torch.device, *, rounds: int) -> Result:
-    with tempfile.TemporaryDirectory() as name, quietly():
-        folder = Path(name)
-        single_turn.write_assets(folder)
-        real = work_at(folder, Shape(single_turn.REAL_WIDTH, single_turn.REAL_LAYERS, _FEW_ROWS), device)
-        few = Subject(folder, replace(shape, rows=_FEW_ROWS), device)
-        subject = Subject(folder, shape, device)
-        timed = functools.partial(interleave, rounds=rounds, warmup=0, device=device)  # Counting has warmed up.
-
-        stock, ours = subject.both(subject.step).values()
-        loss, *gradients = (_difference(mine, theirs) for mine, theirs in zip(ours, stock, strict=True))
-        return Result(
-            shape=shape,
-            loss_difference=loss,
-            gradient_difference=max(gradients),
-            same_generated_codes=torch.equal(*few.both(lambda: few.generate(4, temperature=0.0)).values()),
-            steps={_FEW_ROWS: few.step_demands(), shape.rows: subject.step_demands()},
-            generation_syncs=few.both(few.generation_syncs),
-            work=few.work(),
-            work_at_real_size=real,
-            seconds={
-                "A step, forward and backward": timed(subject.contenders(subject.step)),
-                f"A validation pass that generates {_GENERATED_STEPS} steps": timed(
-                    subject.contenders(subject.validation_pass())
-                ),
-            },
-        )
+        trainer = bare_trainer(self._device, default_root_dir=self._folder)
+        return functools.partial(trainer.validate, model, loader_of([self._batch]), verbose=False)
 
 
 def work_at(folder: Path, shape: Shape, device: torch.device) -> dict[str, Pair[int]]:
@@ -188,41 +196,3 @@ def work_at(folder: Path, shape: Shape, device: torch.device) -> dict[str, Pair[
 
 def _difference(ours: Tensor, stock: Tensor) -> float:
     return float((ours - stock).abs().max() / stock.abs().max().clamp(min=torch.finfo(stock.dtype).tiny))
-
-
-def describe(result: Result) -> str:
-    shape = result.shape
-    rows: list[tuple[object, ...]] = [
-        (f"Host syncs in a step of {count} utterances", *(each.host_syncs for each in pair.values()), "")
-        for count, pair in result.steps.items()
-    ]
-    rows.append(("Host syncs in a generated step", *result.generation_syncs.values(), ""))
-    allocated = {who: each.bytes_allocated for who, each in result.steps[shape.rows].items()}
-    rows.append(
-        ("Bytes allocated in a step", *map(format_bytes, allocated.values()), f"{_share(allocated):.2f} of stock's")
-    )
-    for what, times in result.seconds.items():
-        gain = Spread.of_ratio(times[_STOCK], times[_OURS]).format("× as fast")
-        rows.append((what, *(Spread.of(seconds).format(" s") for seconds in times.values()), gain))
-    shares = [(what, _share(result.work[what]), _share(pair)) for what, pair in result.work_at_real_size.items()]
-    return "\n\n".join(
-        [
-            f"The single-turn recipe in float32 at width {shape.width} with {shape.layers} decoder layers: "
-            f"{shape.rows} utterances, 30% padding, 16 × 2,024 logits. The codec and the validation models are tiny.",
-            table(("EasyMagpieTTS", "Stock", "nemo_ext", "Ratio"), rows),
-            f"The loss differs from stock's by {result.loss_difference:.1e} of it, and a gradient by at most "
-            f"{result.gradient_difference:.1e} of that weight's largest. "
-            f"Greedy generation gives {'the same' if result.same_generated_codes else 'OTHER'} codes.",
-            f"Syncs do not depend on the width. The other gains shrink at the real size, width "
-            f"{single_turn.REAL_WIDTH} and {single_turn.REAL_LAYERS} layers, where these counts are extrapolated from "
-            "three narrow models. A step that is bound by arithmetic there gains what its FLOPs do.",
-            table(
-                ("As a share of stock's", "Here", "At the real size", "Share of the saving that is left"),
-                ((what, f"{here:.2f}", f"{real:.2f}", f"{(1 - real) / (1 - here):.0%}") for what, here, real in shares),
-            ),
-        ]
-    )
-
-
-def _share(pair: Pair[int]) -> float:
-    return pair[_OURS] / pair[_STOCK]

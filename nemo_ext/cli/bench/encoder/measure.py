@@ -1,119 +1,171 @@
-"""The encoder benchmark's model, batches and steps."""
+"""The parts of `nemo-ext bench encoder`."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from nemo.collections.asr.modules import ConformerEncoder
-from nemo.collections.asr.modules.conformer_encoder import ConformerEncoderAdapter
-from nemo.collections.common.parts.adapter_modules import LinearAdapterConfig
-from omegaconf import OmegaConf
+from nemo.core.classes.common import typecheck
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-from nemo_ext.asr.encoder import PackedConformerEncoder
-from nemo_ext.ops.backend import NATIVE_BACKENDS
+from nemo_ext.cli.bench.encoder import models, sortformer
+from nemo_ext.cli.bench.encoder.models import Batch, infer, noise_batch, packed_encoder, stock_encoder, train_step
+from nemo_ext.cli.measuring.memory import compare_peaks, peak_extra_bytes, summarize_bytes
+from nemo_ext.cli.measuring.report import Report, Row
+from nemo_ext.cli.measuring.tally import MATRIX_PRODUCTS, Tally
+from nemo_ext.cli.measuring.timing import compare
+from nemo_ext.ops.activation_budget import free_bytes
 
-# The encoder of NeMo's fast-conformer recipes.
-FAST_CONFORMER_LARGE: dict[str, Any] = {
-    "feat_in": 128,
-    "d_model": 512,
-    "n_heads": 8,
-    "subsampling": "dw_striding",
-    "subsampling_factor": 8,
-    "subsampling_conv_channels": 256,
-    "conv_kernel_size": 9,
-    "dropout": 0.1,
-    "dropout_pre_encoder": 0.1,
-    "dropout_emb": 0.0,
-    "dropout_att": 0.1,
+_FEW_LAYERS = 2  # for the parts with large batches
+_SCALING_SECONDS = (6.0, 3.2, 9.1, 4.4)
+_LOCAL_ATTENTION: dict[str, Any] = {"self_attention_model": "rel_pos_local_attn", "att_context_size": [128, 128]}
+_HOST_ROUNDS = 8  # for each of --rounds
+
+_TIMINGS = {
+    "Work": "{work}",
+    "Batch": "{batch}",
+    "Seconds": "{seconds[stock].median:.3f} → {seconds[ours].median:.3f}",
+    "Speed-up": "{speed_up[ours]:×}",
+    "Ours with `recompute`": "{speed_up[recompute]:×}",
+    "Our matrix products alone": "{speed_up[limit]:×}",
+    "Stock with `use_pytorch_sdpa`": "{speed_up[sdpa]:×}",
+    "Stock with `torch.compile`": "{speed_up[compile]:×}",
+}
+_SCALING = "Ten times the rows take {time:×} as long to train, and {memory} the peak memory (layers: {layers})."
+_LONG = {
+    "Minutes": "{minutes:g}",
+    "Stock, s": "{seconds[stock].median:s}",
+    "Ours, s": "{seconds[ours].median:s}",
+    "Speed-up": "{speed_up[ours]:×}",
+    "Stock's peak, MiB": "{peak_bytes[stock]:MiB}",
+    "Our peak, MiB": "{peak_bytes[ours]:MiB}",
+    "Note": "{note}",
+}
+_COUNTS = {
+    "Batch": "{batch}",
+    "GFLOP": "{flops[stock]:giga} → {flops[ours]:giga}",
+    "Kept, MiB": "{kept_bytes[stock]:MiB} → {kept_bytes[ours]:MiB} ({kept_share[ours]:.3f})",
+    "GFLOP with `recompute`": "{flops[recompute]:giga}",
+    "Kept with `recompute`": "{kept_bytes[recompute]:MiB} ({kept_share[recompute]:.3f})",
 }
 
 
-class Model(NamedTuple):
-    """With `adapters`, which is `linear` or `lora`, only those train."""
+def measure(args: Namespace, report: Report) -> None:
+    all_layers = models.MODELS[args.model].layers
+    args.layers = args.layers or all_layers
+    few_layers, model = min(args.layers, _FEW_LAYERS), f"`{args.model}`, {args.layers} of {all_layers} layers"
+    if args.parts & {"training", "inference"}:
+        precision = "bfloat16 autocast" if args.device.type == "cuda" else "float32"
+        report.say(f"{model}, {precision}, {args.rounds} rounds.")
+        with typecheck.disable_checks():  # for every contender, since they stop `torch.compile`
+            report.table("timings", _TIMINGS, _timings(args))
+    if "scaling" in args.parts:
+        report.sentence("scaling", _SCALING, _scaling(args, few_layers))
+    if "long" in args.parts:
+        report.say(f"`{args.model}`, {few_layers} layers with local attention, inference, {args.rounds} rounds.")
+        report.table("long", _LONG, _long_audio(args, few_layers))
+    if "sortformer" in args.parts:
+        report.sentence("sortformer", sortformer.SENTENCE, sortformer.measure(args.layers, args.rounds, args.device))
+    if "counts" in args.parts:
+        report.say(f"{model}, counted on a CPU.")
+        report.table("counts", _COUNTS, _counts(args.model, args.layers))
+    if "h100" in args.parts:
+        from nemo_ext.cli.bench.encoder import h100
 
-    options: dict[str, Any]
-    layers: int
-    adapters: str | None = None
-
-
-MODELS = {
-    "large": Model(FAST_CONFORMER_LARGE, 17),
-    "0.6b": Model(FAST_CONFORMER_LARGE | {"d_model": 1024, "use_bias": False, "xscaling": False}, 24),  # Parakeet's
-    "large-adapters": Model(FAST_CONFORMER_LARGE, 17, "linear"),
-    "large-lora": Model(FAST_CONFORMER_LARGE, 17, "lora"),
-}
-SECONDS: dict[str, Sequence[float]] = {"ragged": (14.1, 3.2, 6.0, 4.4, 9.1, 2.5, 5.3, 7.4), "full": (12.0,) * 4}
-_FRAMES_PER_SECOND = 100
-
-
-def _gpu_batches() -> dict[str, Sequence[float]]:
-    """Ragged rows have a median of 7 s and at most 20 s, as an unbucketed loader gives them."""
-    generator = np.random.default_rng(0)
-    ragged = {f"{rows} ragged": generator.lognormal(np.log(7), 0.6, rows).clip(1, 20).tolist() for rows in (16, 64)}
-    return ragged | {"600 s bucket": generator.uniform(11, 13, 50).tolist()}
-
-
-GPU_SECONDS = _gpu_batches()
+        report.say(f"Modelled, not measured: {model}, on an H100.")
+        report.table("h100", h100.COLUMNS, h100.every_batch(args.model, args.layers, _HOST_ROUNDS * args.rounds))
 
 
-class Batch(NamedTuple):
-    features: Tensor
-    lengths: Tensor
+def _timings(args: Namespace) -> Iterator[Row]:
+    which, on_gpu = (args.model, args.layers, args.device), args.device.type == "cuda"
+    encoders = {"stock": stock_encoder(*which), "ours": packed_encoder(*which)}
+    if "sdpa" in args.parts:
+        encoders["sdpa"] = stock_encoder(*which, use_pytorch_sdpa=True)
+    if "compile" in args.parts:
+        encoders["compile"] = torch.compile(encoders["stock"], dynamic=on_gpu)
+    works = {work: step for work, step in (("training", train_step), ("inference", infer)) if work in args.parts}
+    for work, step in works.items():
+        for name, seconds in (models.GPU_SECONDS if on_gpu else models.SECONDS).items():
+            batch = noise_batch(seconds, args.device)
+            steps: dict[str, Callable[[], object]] = {by: partial(step, each, batch) for by, each in encoders.items()}
+            if work == "training" and "recompute" in args.parts:
+                steps["recompute"] = partial(step, packed_encoder(*which, recompute=True), batch)
+            if work == "training" and "limit" in args.parts:
+                with _MatrixProducts() as products:
+                    steps["ours"]()
+                steps["limit"] = products.repeat
+            yield {"work": work, "batch": name} | compare(steps, args.device, rounds=args.rounds, warmup=1)
 
 
-def frames_of(seconds: Sequence[float]) -> list[int]:
-    return [round(each * _FRAMES_PER_SECOND) for each in seconds]
+class _MatrixProducts(TorchDispatchMode):
+    """Records matrix products so as to repeat them, with one set of operands for each shape."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: dict[str, Callable[[], object]] = {}
+        self._repeats: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket in MATRIX_PRODUCTS:
+            shapes = f"{func} {[(each.shape, each.stride()) for each in args]}"
+            self._repeats[shapes] += 1
+            if shapes not in self._calls:
+                operands, options = tree_map_only(Tensor, lambda each: each.detach().clone(), (args, kwargs or {}))
+                self._calls[shapes] = partial(func, *operands, **options)
+        return func(*args, **(kwargs or {}))
+
+    def repeat(self) -> None:
+        for shapes in self._repeats.elements():
+            self._calls[shapes]()
 
 
-def noise_batch(seconds: Sequence[float], device: torch.device) -> Batch:
-    lengths = frames_of(seconds)
-    features = torch.randn(len(lengths), FAST_CONFORMER_LARGE["feat_in"], max(lengths), device=device)
-    return Batch(features, torch.tensor(lengths, device=device))
+def _scaling(args: Namespace, layers: int) -> Row:
+    encoder = packed_encoder(args.model, layers, args.device)
+    batches = {"one": _SCALING_SECONDS, "ten": 10 * _SCALING_SECONDS}
+    steps = {name: partial(train_step, encoder, noise_batch(rows, args.device)) for name, rows in batches.items()}
+    time = compare(steps, args.device, rounds=args.rounds, warmup=1, baseline="one")["time_ratio"]["ten"]
+    one, ten = (peak_extra_bytes(step, args.device) for step in steps.values())
+    memory = f"{ten / one:.1f}×" if one and ten else "an unknown multiple of"
+    return {"layers": layers, "time": time, "memory": memory, "peak_bytes": {"one": one, "ten": ten}}
 
 
-def stock_encoder(model: str, layers: int, device: torch.device, **options: Any) -> ConformerEncoder:
-    kind = ConformerEncoderAdapter if MODELS[model].adapters == "linear" else ConformerEncoder
-    return _build(kind, MODELS[model], n_layers=layers, **options).to(device)
+def _long_audio(args: Namespace, layers: int) -> Iterator[Row]:
+    """A tenth of a recording, and then all of it. Measuring the peaks is also the warm-up."""
+    which = (args.model, layers, args.device)
+    encoders = {"stock": stock_encoder(*which, **_LOCAL_ATTENTION), "ours": packed_encoder(*which, **_LOCAL_ATTENTION)}
+    infer(encoders["ours"], noise_batch([1.0], args.device))  # loads the kernels
+    for minutes in (args.minutes / 10, args.minutes):
+        batch = noise_batch([60 * minutes], args.device)
+        steps = {name: partial(infer, encoder, batch) for name, encoder in encoders.items()}
+        row = {"minutes": minutes, "note": None if "stock" in steps else "stock would not fit in memory"}
+        peaks = compare_peaks(steps, args.device)
+        yield row | peaks | compare(steps, args.device, rounds=args.rounds, warmup=0)
+        if 10 * (peaks["peak_bytes"].get("stock") or 0) > free_bytes(args.device):
+            del encoders["stock"]
 
 
-def packed_encoder(model: str, layers: int, device: torch.device, **options: Any) -> PackedConformerEncoder:
-    """With the weights of `stock_encoder`."""
-    # By name, so that a kernel that fails is an error and not a quiet run of the fallback.
-    options = {"backend": NATIVE_BACKENDS[device.type]} | options
-    return _build(PackedConformerEncoder, MODELS[model], n_layers=layers, **options).to(device)
+def _counts(model: str, layers: int) -> Iterator[Row]:
+    which = (model, layers, torch.device("cpu"))
+    encoders = {"stock": stock_encoder(*which), "ours": packed_encoder(*which)}
+    encoders["recompute"] = packed_encoder(*which, recompute=True)
+    for name, seconds in models.SECONDS.items():
+        batch, flops, kept = noise_batch(seconds, torch.device("cpu")), {}, {}
+        for contender, encoder in encoders.items():
+            flops[contender], kept[contender] = flops_and_bytes_kept(encoder, batch)
+        yield {"batch": name, "flops": flops} | summarize_bytes("kept", kept)
 
 
-def _build(kind: type, model: Model, **options: Any) -> Any:
-    torch.manual_seed(0)
-    encoder = kind(**model.options | options).requires_grad_(model.adapters is None)
-    if model.adapters == "linear":
-        encoder.add_adapter("adapter", OmegaConf.structured(LinearAdapterConfig(encoder.d_model, dim=32)))
-    elif model.adapters == "lora":
-        from peft import LoraConfig, inject_adapter_in_model
-
-        attention = ["linear_q", "linear_k", "linear_v", "linear_out"]
-        inject_adapter_in_model(LoraConfig(r=16, target_modules=attention), encoder)
-    return encoder
-
-
-def forward(encoder: ConformerEncoder, batch: Batch) -> Tensor:
-    """In float32 on a CPU, and under bfloat16 autocast on a GPU."""
-    with torch.autocast("cuda", torch.bfloat16, enabled=batch.features.is_cuda):
-        return encoder(audio_signal=batch.features, length=batch.lengths)[0]
-
-
-def backward(encoder: ConformerEncoder, encoded: Tensor) -> None:
-    # Neither a sum nor a sum of squares will do: after a layer norm their gradients all but vanish.
-    encoded.backward(torch.arange(encoded.numel(), device=encoded.device).sin().view(encoded.shape).to(encoded.dtype))
-    encoder.zero_grad()
-
-
-def train_step(encoder: ConformerEncoder, batch: Batch) -> None:
-    backward(encoder, forward(encoder.train(), batch))
-
-
-def infer(encoder: ConformerEncoder, batch: Batch) -> None:
-    with torch.inference_mode():
-        forward(encoder.eval(), batch)
+def flops_and_bytes_kept(encoder: ConformerEncoder, batch: Batch) -> tuple[int, int]:
+    """Of a training step. The FLOPs are torch's, without those of the numba kernels."""
+    # The first call compares the module with stock's.
+    models.forward(encoder, Batch(batch.features[..., :32], batch.lengths.clamp(max=32)))
+    with Tally() as tally:
+        encoded = models.forward(encoder.train(), batch)
+        kept = tally.bytes_alive()
+        models.backward(encoder, encoded)
+    return tally.totals().flops, kept

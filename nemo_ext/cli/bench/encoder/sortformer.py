@@ -1,50 +1,37 @@
 """Sortformer's training step, in float32 and at the sizes of NeMo's recipe, with stock's encoder and with ours."""
 
-import functools
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 from nemo.collections.asr.models import SortformerEncLabelModel
 from omegaconf import OmegaConf
 from torch import Tensor
 
-from nemo_ext.cli.bench.encoder.measure import FAST_CONFORMER_LARGE
+from nemo_ext.cli.bench.encoder.models import FAST_CONFORMER_LARGE, SECONDS
+from nemo_ext.cli.measuring.memory import summarize_bytes
+from nemo_ext.cli.measuring.report import Row
 from nemo_ext.cli.measuring.tally import Tally
-from nemo_ext.cli.measuring.timing import Spread, interleave
-from nemo_ext.ops.activation_budget import format_bytes
+from nemo_ext.cli.measuring.timing import compare
 from nemo_ext.switch.accelerate import accelerate
 
+SENTENCE = (
+    "Sortformer's step takes {seconds[stock].median:s} → {seconds[ours].median:s} s, {speed_up[ours]:×} as fast, and "
+    "keeps {kept_bytes[stock]:MiB} → {kept_bytes[ours]:MiB} MiB ({kept_share[ours]:.2f}). Layers in each encoder: "
+    "{layers}; rounds: {rounds}."
+)
 _MODULES = "nemo.collections.asr.modules."
 _SAMPLE_RATE, _SAMPLES_PER_FRAME, _SPEAKERS, _HEAD_WIDTH = 16_000, 1280, 4, 192
 
 
-@dataclass(frozen=True)
-class SortformerResult:
-    layers: int
-    stock_seconds: Spread
-    our_seconds: Spread
-    speed_up: Spread
-    stock_bytes_kept: int
-    our_bytes_kept: int
-
-    def describe(self) -> str:
-        kept = f"{format_bytes(self.our_bytes_kept)} for backward, {self.our_bytes_kept / self.stock_bytes_kept:.2f}"
-        return (
-            f"Sortformer's training step with AdamW, on the ragged batch (layers in each encoder: {self.layers}): "
-            f"{self.stock_seconds.median:.2f} s → {self.our_seconds.median:.2f} s, {self.speed_up.format('×')}. "
-            f"It keeps {kept} of stock's."
-        )
-
-
-def measure(seconds: Sequence[float], layers: int, rounds: int, device: torch.device) -> SortformerResult:
+def measure(layers: int, rounds: int, device: torch.device) -> Row:
     models = {"stock": _build(layers, device), "ours": accelerate(_build(layers, device), modules="encoder")}
-    batch = _noise_batch(seconds, device)
-    steps = {name: functools.partial(_step, model, batch) for name, model in models.items()}
-    stock, ours = interleave(steps, rounds=rounds, warmup=1, device=device).values()
-    kept = (_bytes_kept(model, batch) for model in models.values())
-    return SortformerResult(layers, Spread.of(stock), Spread.of(ours), Spread.of_ratio(stock, ours), *kept)
+    batch = _noise_batch(SECONDS["ragged"], device)
+    steps = {name: partial(_step, model, model.setup_optimization()[0], batch) for name, model in models.items()}
+    timings = compare(steps, device, rounds=rounds, warmup=1)
+    kept = {name: _bytes_kept(model, batch) for name, model in models.items()}
+    return {"layers": layers, "rounds": rounds} | timings | summarize_bytes("kept", kept)
 
 
 def _build(layers: int, device: torch.device) -> SortformerEncLabelModel:
@@ -73,14 +60,12 @@ def _build(layers: int, device: torch.device) -> SortformerEncLabelModel:
         "optim": {"name": "adamw", "lr": 1e-4},
     }
     torch.manual_seed(0)
-    model = SortformerEncLabelModel(OmegaConf.create(config)).to(device).train()
-    model.setup_optimization()
-    return model
+    return SortformerEncLabelModel(OmegaConf.create(config)).to(device).train()
 
 
 def _noise_batch(seconds: Sequence[float], device: torch.device) -> list[Tensor]:
     samples = torch.tensor([round(each * _SAMPLE_RATE) for each in seconds])
-    frames = -(-samples // _SAMPLES_PER_FRAME)
+    frames = (samples / _SAMPLES_PER_FRAME).ceil().long()
     audio = torch.randn(len(samples), int(samples.max()))
     speaking = (torch.rand(len(samples), int(frames.max()), _SPEAKERS) < 0.3).float()
     return [each.to(device) for each in (audio, samples, speaking, frames)]
@@ -92,10 +77,10 @@ def _loss(model: SortformerEncLabelModel, batch: list[Tensor]) -> Tensor:
         return model.training_step(batch, 0)["loss"]
 
 
-def _step(model: SortformerEncLabelModel, batch: list[Tensor]) -> None:
+def _step(model: SortformerEncLabelModel, optimizer: torch.optim.Optimizer, batch: list[Tensor]) -> None:
     _loss(model, batch).backward()
-    model._optimizer.step()
-    model._optimizer.zero_grad()
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 def _bytes_kept(model: SortformerEncLabelModel, batch: list[Tensor]) -> int:

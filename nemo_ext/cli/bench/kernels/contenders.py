@@ -43,7 +43,7 @@ def tts_recipe(n_fft: int) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Pair:
-    """`compilable` is what `torch.compile` can take of the baseline."""
+    """`compilable` is the part of the baseline that `torch.compile` accepts."""
 
     baseline: Step
     ours: Step
@@ -100,7 +100,7 @@ class AgainstStock:
 
 
 class AgainstReference(AgainstStock):
-    """For a box that has torch but no NeMo. Our torch path is leaner than stock, so these ratios are lower."""
+    """For a machine that has torch but no NeMo. Our torch path is leaner than stock, so these ratios are lower."""
 
     name = "nemo_ext's plain-torch reference path, because NeMo is not installed"
 

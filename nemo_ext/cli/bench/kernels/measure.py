@@ -1,112 +1,158 @@
-"""Timing the front end, the normalizer and SpecAugment against their peers."""
+"""The parts of `nemo-ext bench kernels`. Where NeMo is missing, our torch path stands in for stock."""
 
-import functools
 import random
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nemo_ext.cli.bench.kernels.contenders import ASR_RECIPE, AgainstStock, Step, noise_batch, tts_recipe
-from nemo_ext.cli.measuring.timing import Spread, interleave
+from nemo_ext.cli.bench.kernels.contenders import ASR_RECIPE, AgainstStock, Pair, contenders, noise_batch, tts_recipe
+from nemo_ext.cli.bench.kernels.first_call import first_call_seconds
+from nemo_ext.cli.measuring.memory import compare_peaks
+from nemo_ext.cli.measuring.report import Report, Row
+from nemo_ext.cli.measuring.tally import count_on_meta
+from nemo_ext.cli.measuring.timing import compare
+from nemo_ext.ops.backend import NATIVE_BACKENDS
 
 _WARMUP = 2
+# The demo's encoder, and that of NeMo's Conformer-CTC Small.
+_ENCODERS: tuple[dict[str, int], ...] = (
+    {},
+    {"n_layers": 16, "d_model": 176, "subsampling_conv_channels": -1, "conv_kernel_size": 31},
+)
+_TOKENS, _LETTERS = 150, 27
+# Options of our SpecAugment that stock lacks. Stock draws its default masks.
+_MASK_MODES: dict[str, dict[str, Any]] = {
+    "SpecAugment": {},
+    "with balanced sampling": {"sampling": "balanced"},
+    "with rate, probability and warp": {"time_mask_rate": 0.04, "probability": 0.8, "time_warp": 40},
+}
+
+_TIMINGS = {
+    "Work": "{work}",
+    "Peer, if not the baseline": "{peer}",
+    "ms": "{seconds[stock].median:ms} → {seconds[ours].median:ms}",
+    "Speed-up": "{speed_up[ours]:×}",
+}
+_SCALING = "Ten times the audio takes {time_ratio[long]:×} as long."
+_MEMORY = "The front end's peak memory, with its output, is {peak_bytes[stock]:MiB} → {peak_bytes[ours]:MiB} MiB."
+_FIRST_CALL = "The first call takes {cold:.1f} s with a cold kernel cache, and {warm:.1f} s with a warm one."
+_COUNTS = {
+    "Counted for a GPU, 32 × 16 s": "{work}",
+    "Launches": "{stock.launches} → {ours.launches}",
+    "Written, MiB": "{stock.bytes_written:MiB} → {ours.bytes_written:MiB}",
+    "Host syncs": "{stock.host_syncs} → {ours.host_syncs}",
+}
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """`speed_up` is the peer's time over ours."""
-
-    work: str
-    peer: str
-    peer_seconds: Spread
-    our_seconds: Spread
-    speed_up: Spread
-
-
-def compare(
-    work: str,
-    peer: str,
-    steps: tuple[Step, Step],
-    batch: tuple[Tensor, Tensor],
-    rounds: int,
-) -> Comparison:
-    # Stock dithers its input in place, so each has a copy.
-    calls = [functools.partial(step, batch[0].clone(), batch[1]) for step in steps]
-    return _timed(work, peer, calls, rounds, batch[0].device)
+def measure(args: Namespace, report: Report) -> None:
+    # The backend is named, so that a failing kernel raises instead of falling back.
+    matchup = contenders(args.device, NATIVE_BACKENDS[args.device.type])
+    front_end, batch_of = matchup.front_end(ASR_RECIPE, False), partial(noise_batch, args.device, rows=args.rows)
+    report.say(f"Baseline: {matchup.name}. Batch: {args.rows} × 16 s, 80 mels.")
+    report.table("timings", _TIMINGS, _timings(matchup, args))
+    if "scaling" in args.parts:
+        calls = {"long": partial(front_end.ours, *batch_of(seconds=160)), "short": partial(front_end.ours, *batch_of())}
+        timings = compare(calls, args.device, rounds=args.rounds, warmup=_WARMUP, baseline="short")
+        report.sentence("scaling", _SCALING, timings)
+    if "memory" in args.parts:
+        calls = _calls(front_end, batch_of())
+        calls["ours"]()  # loads the kernels
+        report.sentence("memory", _MEMORY, compare_peaks(calls, args.device))
+    if "first-call" in args.parts:
+        report.sentence("first_call", _FIRST_CALL, first_call_seconds(args.device))
+    if "launches" in args.parts:
+        report.table("counts", _COUNTS, list(count_steps()))
 
 
-def compare_changing_shapes(steps: tuple[Step, Step], audio: Tensor, rounds: int) -> Comparison:
+def _timings(matchup: AgainstStock, args: Namespace) -> Iterator[Row]:
+    def timed(work: str, calls: dict[str, Any], peer: str | None = None, rounds: int = args.rounds) -> Row:
+        return {"work": work, "peer": peer} | compare(calls, args.device, rounds=rounds, warmup=_WARMUP)
+
+    batch_of, many = partial(noise_batch, args.device, rows=args.rows), 5 * args.rounds
+    front_end, full = matchup.front_end(ASR_RECIPE, False), batch_of()
+    if "kernels" in args.parts:
+        yield timed("Front end", _calls(front_end, full))
+        yield timed("Front end, training", _calls(matchup.front_end(ASR_RECIPE, True), full))
+        yield timed("Front end, ragged", _calls(front_end, batch_of(shortest=2)))
+        yield timed("Front end, new shapes", _calls_on_new_shapes(front_end, full[0], _WARMUP + args.rounds))
+        yield timed("Front end, 1 × 5 s", _calls(front_end, batch_of(rows=1, seconds=5)), rounds=4 * many)
+        for recipe in (tts_recipe(1024), tts_recipe(2048)):
+            calls = _calls(matchup.front_end(recipe, False), batch_of(rate=recipe["sample_rate"]))
+            yield timed(f"TTS, n_fft {recipe['n_fft']}", calls)
+
+        features, normalizer = front_end.ours(*full), matchup.normalizer()
+        default = matchup.spec_augment(stock_legacy=False, our_legacy=False)
+        legacy = matchup.spec_augment(stock_legacy=True, our_legacy=True)
+        yield timed("Normalizer", _calls(normalizer, features), rounds=many)
+        yield timed("SpecAugment", _calls(default, features), rounds=many)
+        yield timed("SpecAugment", _calls(Pair(legacy.baseline, default.ours), features), "legacy mode", many)
+        yield timed("SpecAugment, legacy mode", _calls(legacy, features), "legacy mode", many)
+        yield timed("Front end", _calls(Pair(_copy, front_end.ours), full), "a copy")
+        yield timed("Normalizer", _calls(Pair(_copy, normalizer.ours), features), "a copy", many)
+        yield timed("SpecAugment", _calls(Pair(_copy, default.ours), features), "a copy", many)
+    if "compile" in args.parts:
+        assert front_end.compilable is not None
+        compiled = Pair(torch.compile(front_end.compilable), front_end.ours)
+        yield timed("Front end", _calls(compiled, full), "`torch.compile`")
+    if "step" in args.parts:
+        rows = args.rows if args.device.type == "cuda" else min(args.rows, 4)
+        yield from (timed(*_training_steps(sizes, *batch_of(rows=rows))) for sizes in _ENCODERS)
+
+
+def _calls(pair: Pair, batch: tuple[Tensor, Tensor]) -> dict[str, partial[Any]]:
+    """Stock dithers its input in place, so each gets a copy."""
+    values, lengths = batch
+    return {
+        "stock": partial(pair.baseline, values.clone(), lengths),
+        "ours": partial(pair.ours, values.clone(), lengths),
+    }
+
+
+def _calls_on_new_shapes(pair: Pair, audio: Tensor, calls: int) -> dict[str, Callable[[], object]]:
     """A new width at every call, as in training. One shape would hide what a new cuFFT plan or allocation costs."""
-    (rows, samples), calls = audio.shape, _WARMUP + rounds
+    rows, samples = audio.shape
     # From half the width to all of it, in a fixed order that is not sorted.
     widths = [samples - samples // 2 * place // calls for place in random.Random(0).sample(range(calls), calls)]
     batches = [
         (audio.view(-1)[: rows * width].view(rows, width), torch.full((rows,), width, device=audio.device))
         for width in widths
     ]
-
-    def on_the_next_batch(step: Step) -> Callable[[], object]:
-        waiting = iter(batches)
-        return lambda: step(*next(waiting))
-
-    return _timed("Front end, a new shape each call", "baseline", map(on_the_next_batch, steps), rounds, audio.device)
+    for_stock, for_us = iter(batches), iter(batches)
+    return {"stock": lambda: pair.baseline(*next(for_stock)), "ours": lambda: pair.ours(*next(for_us))}
 
 
-def _timed(
-    work: str, peer: str, calls: Iterable[Callable[[], object]], rounds: int, device: torch.device
-) -> Comparison:
-    named = dict(zip(("peer", "ours"), calls, strict=True))
-    theirs, ours = interleave(named, rounds=rounds, warmup=_WARMUP, device=device).values()
-    return Comparison(work, peer, Spread.of(theirs), Spread.of(ours), Spread.of_ratio(theirs, ours))
+def _copy(values: Tensor, lengths: Tensor) -> Tensor:
+    return values.clone()
 
 
-def compare_with_compiled(matchup: AgainstStock, *, rows: int, rounds: int) -> Comparison:
-    pair = matchup.front_end(ASR_RECIPE, False)
-    assert pair.compilable is not None
-    rivals, batch = (torch.compile(pair.compilable), pair.ours), noise_batch(matchup.device, rows=rows)
-    return compare("Front end, full rows, eval", "torch.compile of it", rivals, batch, rounds)
+def _training_steps(encoder: dict[str, int], audio: Tensor, lengths: Tensor) -> tuple[str, dict[str, Any]]:
+    """A whole training step, since a kernel's ratio is not a job's."""
+    from nemo_ext.cli.bench.small_conformer import stock_model, training_step
+    from nemo_ext.switch.accelerate import accelerate
 
-
-def compare_kernels(matchup: AgainstStock, *, rows: int, rounds: int) -> Iterator[Comparison]:
-    device, many = matchup.device, 5 * rounds
-
-    full = noise_batch(device, rows=rows)
-    evaluating, training = matchup.front_end(ASR_RECIPE, False), matchup.front_end(ASR_RECIPE, True)
-    steps = (evaluating.baseline, evaluating.ours)
-    yield compare("Front end, full rows, eval", "baseline", steps, full, rounds)
-    yield compare("Front end, full rows, train", "baseline", (training.baseline, training.ours), full, rounds)
-    yield compare("Front end, ragged", "baseline", steps, noise_batch(device, rows=rows, shortest=2), rounds)
-    yield compare_changing_shapes(steps, full[0], rounds)
-    yield compare("Front end, one 5 s utterance", "baseline", steps, noise_batch(device, rows=1, seconds=5), 4 * many)
-    for n_fft in (1024, 2048):
-        recipe = tts_recipe(n_fft)
-        pair, batch = matchup.front_end(recipe, False), noise_batch(device, rows=rows, rate=recipe["sample_rate"])
-        yield compare(f"Front end, TTS, n_fft {n_fft}", "baseline", (pair.baseline, pair.ours), batch, rounds)
-
-    features = evaluating.ours(*full)
-    normalizer = matchup.normalizer()
-    default = matchup.spec_augment(stock_legacy=False, our_legacy=False)
-    legacy = matchup.spec_augment(stock_legacy=True, our_legacy=True)
-    yield compare("Normalizer", "baseline", (normalizer.baseline, normalizer.ours), features, many)
-    yield compare("SpecAugment", "baseline", (default.baseline, default.ours), features, many)
-    yield compare("SpecAugment", "its legacy mode", (legacy.baseline, default.ours), features, many)
-    yield compare("SpecAugment, legacy mode", "its legacy mode", (legacy.baseline, legacy.ours), features, many)
-
-    def copy(values: Tensor, lengths: Tensor) -> Tensor:
-        return values.clone()
-
-    yield compare("Front end, full rows, eval", "a copy of the audio", (copy, evaluating.ours), full, rounds)
-    yield compare("Normalizer", "a copy", (copy, normalizer.ours), features, many)
-    yield compare("SpecAugment", "a copy", (copy, default.ours), features, many)
-
-
-def tenfold_cost(matchup: AgainstStock, *, rows: int, rounds: int) -> Spread:
-    """How many times longer our front end takes on rows ten times as long."""
-    step = matchup.front_end(ASR_RECIPE, False).ours
+    stock, ours = (stock_model(encoder).to(audio.device).train() for _ in range(2))
+    tokens = (torch.arange(_TOKENS, device=audio.device) % _LETTERS).expand(len(audio), -1)
     calls = {
-        str(seconds): functools.partial(step, *noise_batch(matchup.device, rows=rows, seconds=seconds))
-        for seconds in (160, 16)
+        name: partial(
+            training_step(model, lr=1e-4), (audio.clone(), lengths, tokens, torch.full_like(lengths, _TOKENS))
+        )
+        for name, model in (("stock", stock), ("ours", accelerate(ours)))
     }
-    return Spread.of_ratio(*interleave(calls, rounds=rounds, device=matchup.device).values())
+    return f"Training step, {stock.num_weights / 1e6:.1f} M Conformer, {len(audio)} × 16 s", calls
+
+
+def count_steps() -> Iterator[Row]:
+    """What the baseline and the Triton backend ask of a GPU in a training step."""
+    meta = torch.device("meta")
+    matchup, audio = contenders(meta, "triton"), noise_batch(meta)
+    front_end = matchup.front_end(ASR_RECIPE, True)
+    features = front_end.ours(*audio)
+    works = {"Front end": _calls(front_end, audio), "Normalizer": _calls(matchup.normalizer(), features)}
+    for work, options in _MASK_MODES.items():
+        works[work] = _calls(matchup.spec_augment(stock_legacy=False, our_legacy=False, **options), features)
+    for work, calls in works.items():
+        yield {"work": work} | {name: count_on_meta(call) for name, call in calls.items()}

@@ -1,9 +1,9 @@
 """Measure the device memory that EasyMagpieTTS offloading saves, and the time it adds to a validation pass."""
 
 import argparse
-from pathlib import Path
 
-from nemo_ext.cli.arguments import positive
+from nemo_ext.checks import require
+from nemo_ext.cli.bench import harness
 
 _SETUPS = ("codec", "parakeet", "whisper")
 
@@ -16,12 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_SETUPS,
         help="the codec alone, or with an ASR model and TitaNet (default: all three)",
     )
-    parser.add_argument("--rounds", type=positive, default=7, help="timed rounds on a GPU (default: 7)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every model's size (default: 1)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
+    harness.add_count(parser, "--rounds", 7, "timed rounds on a GPU")
+    harness.add_json(parser)
+    parser.set_defaults(device=None)
 
 
 def run(args: argparse.Namespace) -> None:
-    from nemo_ext.cli.bench.offload.suite import run_suite
-
-    run_suite(args.setups, args.rounds, args.scale, args.json)
+    require(0 < args.scale <= 100, "--scale", args.scale, "a number above 0 and at most 100")
+    harness.run(__name__, args, import_nemo=False, warm_allocator=False)

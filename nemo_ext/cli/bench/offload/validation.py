@@ -6,7 +6,6 @@ difference between the two is what offloading adds; a real pass takes far longer
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +13,22 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from nemo_ext.cli.bench.offload.measure import MIB, stand_in
-from nemo_ext.cli.measuring.report import table
+from nemo_ext.cli.measuring.report import Row
 from nemo_ext.cli.measuring.timing import Spread
+from nemo_ext.cli.measuring.trainer import loader_of
 from nemo_ext.cli.toys.quiet import quietly
 from nemo_ext.cli.toys.toy_tts.models import random_codes_batch, tiny_recipe, write_models
-from nemo_ext.ops.activation_budget import format_bytes
 from nemo_ext.ops.devices import now
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 from nemo_ext.tts.options import MULTI_TURN
 from nemo_ext.tts.stock import EasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models
 
-
-@dataclass(frozen=True)
-class ValidationCost:
-    """One class's validation passes, and the weights that it keeps on the device between them."""
-
-    name: str
-    seconds: Spread
-    weight_bytes_in_training: int
+COLUMNS = {
+    "EasyMagpieTTS": "{name}",
+    "A validation pass, ms": "{seconds:ms}",
+    "Weights on the device in training, MiB": "{weight_bytes:MiB}",
+}
 
 
 class _Stopwatch(Callback):
@@ -54,8 +50,8 @@ class _Stopwatch(Callback):
         self._batch_ended = now(trainer.strategy.root_device)
 
 
-def measure(placed_trainer: Callable[..., Trainer], *, rounds: int, scale: float = 1.0) -> list[ValidationCost]:
-    """Time `rounds` passes of each class, after one to warm up. `placed_trainer` is `Trainer` with its device set."""
+def measure(placed_trainer: Callable[..., Trainer], *, rounds: int, scale: float = 1.0) -> list[Row]:
+    """Time `rounds` passes of each class, after one to warm up. `placed_trainer` makes a Trainer on the device."""
     passes = []
     with tempfile.TemporaryDirectory() as name, quietly():
         folder = Path(name)
@@ -64,19 +60,10 @@ def measure(placed_trainer: Callable[..., Trainer], *, rounds: int, scale: float
         for label, kind in (("stock", EasyMagpieTTSModel), ("nemo_ext", OffloadedEasyMagpieTTSModel)):
             model, auxiliary = _weighted_model(kind, folder, scale)
             stopwatch = _Stopwatch([model, *auxiliary])
-            trainer = placed_trainer(
-                callbacks=[stopwatch],
-                default_root_dir=folder,
-                max_epochs=1,
-                val_check_interval=1,
-                num_sanity_val_steps=0,
-                logger=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
-            )
-            trainer.fit(model, _loader(rounds + 2), _loader(1))
-            passes.append(ValidationCost(label, Spread.of(stopwatch.gaps[1:]), stopwatch.weight_bytes))
+            trainer = placed_trainer(callbacks=[stopwatch], default_root_dir=folder, val_check_interval=1)
+            trainer.fit(model, loader_of([random_codes_batch()] * (rounds + 2)), loader_of([random_codes_batch()]))
+            seconds = Spread.of(stopwatch.gaps[1:])
+            passes.append({"name": label, "seconds": seconds, "weight_bytes": stopwatch.weight_bytes})
     return passes
 
 
@@ -103,15 +90,3 @@ def _weighted_model(kind: Any, folder: Path, scale: float) -> tuple[Any, list[to
     for name, part in parts.items():
         part.idle_weights = stand_in(MIB[name] * scale)
     return model, list(parts.values())
-
-
-def _loader(batches: int) -> Any:
-    rows: Any = [random_codes_batch()] * batches
-    return torch.utils.data.DataLoader(rows, batch_size=None, collate_fn=dict)
-
-
-def describe(passes: list[ValidationCost]) -> str:
-    rows = [
-        (one.name, one.seconds.format(" ms", 1000, 1), format_bytes(one.weight_bytes_in_training)) for one in passes
-    ]
-    return table(("EasyMagpieTTS", "A validation pass", "Weights on the device in training"), rows)

@@ -6,26 +6,20 @@ The synthetic cases need only torch. The last case, NeMo's loader feeding a smal
 import argparse
 from pathlib import Path
 
-from nemo_ext.cli.arguments import positive
+from nemo_ext.cli.bench import harness
+from nemo_ext.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu or cuda[:N] (default: cuda if there is one)")
     parser.add_argument("--manifest", type=Path, help="speech with text for NeMo's loader (default: synthetic digits)")
     parser.add_argument("--synthetic-only", action="store_true", help="leave out NeMo's loader")
-    parser.add_argument("--rounds", type=positive, default=5, help="timed passes of each contender (default: 5)")
-    parser.add_argument("--batches", type=positive, default=30, help="timed batches in a pass (default: 30)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
+    harness.add_count(parser, "--rounds", 5, "timed passes of each contender")
+    harness.add_count(parser, "--batches", 30, "timed batches in a pass")
+    harness.add_device(parser)
+    harness.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from nemo_ext.cli.bench.prefetch.suite import run_suite
-
-    run_suite(
-        args.manifest,
-        args.device,
-        args.json,
-        synthetic_only=args.synthetic_only,
-        rounds=args.rounds,
-        batches=args.batches,
-    )
+    if args.manifest and args.synthetic_only:
+        raise InputError("--synthetic-only reads no --manifest; leave one of them out.")
+    harness.run(__name__, args, import_nemo=False, need_text=True)

@@ -1,57 +1,96 @@
-"""How much of the wait for a batch `Prefetcher` hides, on synthetic batches. Needs only torch."""
+"""How much of the wait for a batch `Prefetcher` hides. The synthetic cases need only torch."""
 
 import itertools
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from nemo_ext.cli.measuring.report import table
-from nemo_ext.cli.measuring.timing import Spread
+from nemo_ext.cli.bench.harness import is_installed
+from nemo_ext.cli.measuring.report import Report, Row
+from nemo_ext.cli.measuring.timing import Spread, one_thread, summarize, take_turns
 from nemo_ext.ops.devices import now
+from nemo_ext.quiet_nemo import import_nemo_quietly
 from nemo_ext.training.prefetch.prefetcher import Prefetcher
 from nemo_ext.training.prefetch.transfer import map_tensors
 
-WORKERS = 2
-WARM_UP_BATCHES = 4
-_HEAVY = "Costs a step"
+_WORKERS, _WARM_UP_BATCHES, _BATCH_SIZE = 2, 4, 8
 _HEAVY_BYTES = 8 * 2**20
 _LIGHT_STEP_SECONDS = 0.02
 _CALIBRATIONS = 4
+_COLUMNS = {
+    "Hand-over": "{hand_over}",
+    "Step": "{step}",
+    "Step alone, ms": "{seconds[alone].median:ms}",
+    "With the loader, ms": "{seconds[stock].median:ms} → {seconds[ours].median:ms}",
+    "Time ratio": "{time_ratio[ours]:.2f}",
+    "Wait hidden": "{hidden:.0%}",
+}
 
 Step = Callable[[Any], object]
 
 
-@dataclass(frozen=True)
-class Timing:
-    """Seconds a batch in each round: of the step alone, and of the step fed in each way."""
+def measure(args: Namespace, report: Report) -> None:
+    if not is_installed("nemo"):
+        report.say("NeMo is not installed, so its loader is left out.")
+    report.table("timings", _COLUMNS, _cases(args))
 
-    case: str
-    step: list[float]
-    baseline: list[float]
-    prefetched: list[float]
 
-    @classmethod
-    def of(
-        cls, case: str, loader: DataLoader, ready: list[Any], step: Step, device: torch.device, rounds: int
-    ) -> "Timing":
-        """`ready` stands in for the loader when the step is timed alone."""
-        feeds = (ready, Copied(loader, device), Prefetcher(loader, device))
-        seconds = [[seconds_a_batch(feed, step, device) for feed in feeds] for _ in range(rounds)]
-        alone, baseline, prefetched = map(list, zip(*seconds, strict=True))
-        return cls(case, alone, baseline, prefetched)
+def _cases(args: Namespace) -> Iterator[Row]:
+    with one_thread():  # A step that computes on a CPU competes for cores with the hand-over.
+        kinds = {"waiting": _waiting_step} if args.device.type == "cpu" else {}
+        for kind, make_step in {**kinds, "computing": _computing_steps(args.device)}.items():
+            heavy, light = (_loader(args.batches, size, args.device) for size in (_HEAVY_BYTES, 1))
+            seconds = _time_feeds(heavy, _step_as_long_as_the_wait(heavy, make_step, args.device), args)
+            yield {"hand_over": "Costs a step", "step": kind, "hidden": _share_hidden(**seconds)} | summarize(seconds)
+            seconds = _time_feeds(light, make_step(_LIGHT_STEP_SECONDS), args)
+            yield {"hand_over": "Costs nothing", "step": kind} | summarize(seconds)
+    if is_installed("nemo") and not args.synthetic_only:
+        yield {"hand_over": "NeMo's loader", "step": "small Conformer"} | summarize(_time_nemos_loader(args))
 
-    def hidden(self) -> Spread:
-        """The share of the baseline's wait that is gone."""
-        saved = [slow - fast for slow, fast in zip(self.baseline, self.prefetched, strict=True)]
-        return Spread.of_ratio(saved, [slow - step for slow, step in zip(self.baseline, self.step, strict=True)])
 
-    def ratio(self) -> Spread:
-        return Spread.of_ratio(self.prefetched, self.baseline)
+def _time_feeds(
+    loader: DataLoader, step: Step, args: Namespace, ready: list[Any] | None = None
+) -> dict[str, list[float]]:
+    """Seconds a batch in each round. `ready` stands in for the loader when the step is timed alone."""
+    feeds: dict[str, Iterable[Any]] = {
+        "alone": ready or [None] * len(loader),
+        "stock": _Copied(loader, args.device),
+        "ours": Prefetcher(loader, args.device),
+    }
+    timed = {name: partial(_seconds_a_batch, feed, step, args.device) for name, feed in feeds.items()}
+    return take_turns(timed, rounds=args.rounds)
+
+
+def _share_hidden(alone: list[float], stock: list[float], ours: list[float]) -> Spread:
+    """The share of the baseline's wait that is gone."""
+    return Spread.of([(slow - fast) / (slow - step) for step, slow, fast in zip(alone, stock, ours, strict=True)])
+
+
+def _time_nemos_loader(args: Namespace) -> dict[str, list[float]]:
+    """Every contender gets the same batches: the manifest's first, repeated if it is short."""
+    import_nemo_quietly()
+    from nemo.collections.asr.models import EncDecCTCModel
+
+    from nemo_ext.cli.bench.small_conformer import small_recipe, training_step, utterances_of
+    from nemo_ext.training.manifests.manifest import write_manifest
+
+    with tempfile.TemporaryDirectory() as folder:
+        utterances = itertools.cycle(utterances_of(args.manifest, Path(folder)))
+        chosen = itertools.islice(utterances, (_WARM_UP_BATCHES + args.batches) * _BATCH_SIZE)
+        manifest = write_manifest(Path(folder) / "train.json", chosen)
+        config, pinned = small_recipe(manifest, manifest).model, args.device.type == "cuda"
+        config.train_ds.update(batch_size=_BATCH_SIZE, shuffle=False, num_workers=_WORKERS, pin_memory=pinned)
+        model = EncDecCTCModel(config).to(args.device)
+        loader = model.train_dataloader()
+        return _time_feeds(loader, training_step(model), args, ready=list(_Copied(loader, args.device)))
 
 
 class _Batches(Dataset[dict[str, Any]]):
@@ -73,30 +112,10 @@ class _Batches(Dataset[dict[str, Any]]):
         return {"index": index, "payload": self._payload}
 
 
-def measure(device: torch.device, *, rounds: int, batches: int) -> list[Timing]:
-    """A step that computes on a CPU uses one thread, and competes for cores with the hand-over."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        kinds: dict[str, Callable[[float], Step]] = {"computing": _computing_steps(device)}
-        if device.type == "cpu":
-            kinds = {"waiting": _waiting_step, **kinds}
-        timings = []
-        for kind, make_step in kinds.items():
-            heavy, light = (_loader(batches, size, device) for size in (_HEAVY_BYTES, 1))
-            step = _step_as_long_as_the_wait(heavy, make_step, device)
-            timings.append(Timing.of(f"{_HEAVY}; {kind} step", heavy, [None] * len(heavy), step, device, rounds))
-            step = make_step(_LIGHT_STEP_SECONDS)
-            timings.append(Timing.of(f"Costs nothing; {kind} step", light, [None] * len(light), step, device, rounds))
-        return timings
-    finally:
-        torch.set_num_threads(threads)
-
-
-def seconds_a_batch(feed: Iterable[Any], step: Step, device: torch.device) -> float:
+def _seconds_a_batch(feed: Iterable[Any], step: Step, device: torch.device) -> float:
     """In the steady state: the clock starts once the workers are running."""
     batches = iter(feed)
-    for batch in itertools.islice(batches, WARM_UP_BATCHES):
+    for batch in itertools.islice(batches, _WARM_UP_BATCHES):
         step(batch)
     started, count = now(device), 0
     for batch in batches:
@@ -105,20 +124,7 @@ def seconds_a_batch(feed: Iterable[Any], step: Step, device: torch.device) -> fl
     return (now(device) - started) / count
 
 
-def describe(timings: Sequence[Timing]) -> str:
-    rows = [
-        [
-            timing.case,
-            *(f"{statistics.median(each) * 1000:.1f} ms" for each in (timing.step, timing.baseline, timing.prefetched)),
-            timing.ratio().format(digits=3),
-            timing.hidden().format("%", 100, 0) if timing.case.startswith(_HEAVY) else "",
-        ]
-        for timing in timings
-    ]
-    return table(["Hand-over", "Step alone", "DataLoader", "Prefetcher", "Time ratio (quartiles)", "Wait hidden"], rows)
-
-
-class Copied:
+class _Copied:
     """The baseline: the training thread takes each batch and copies it."""
 
     def __init__(self, loader: DataLoader, device: torch.device) -> None:
@@ -130,19 +136,19 @@ class Copied:
 
 
 def _loader(batches: int, payload_bytes: int, device: torch.device) -> DataLoader:
-    dataset = _Batches(WARM_UP_BATCHES + batches, payload_bytes, device)
+    dataset = _Batches(_WARM_UP_BATCHES + batches, payload_bytes, device)
     pinned = device.type == "cuda"
     return DataLoader(
-        dataset, batch_size=None, collate_fn=dict, num_workers=WORKERS, persistent_workers=True, pin_memory=pinned
+        dataset, batch_size=None, collate_fn=dict, num_workers=_WORKERS, persistent_workers=True, pin_memory=pinned
     )
 
 
 def _step_as_long_as_the_wait(loader: DataLoader, make_step: Callable[[float], Step], device: torch.device) -> Step:
-    """The wait depends on the step, during which the workers get ahead, so the two are brought together in turns."""
-    seconds = seconds_a_batch(Copied(loader, device), lambda _: None, device)
+    """The workers get ahead during a step, which changes the wait. So the step is adjusted a few times."""
+    seconds = _seconds_a_batch(_Copied(loader, device), lambda _: None, device)
     for _ in range(_CALIBRATIONS):
         step = make_step(seconds)
-        alone, fed = (seconds_a_batch(feed, step, device) for feed in ([None] * len(loader), Copied(loader, device)))
+        alone, fed = (_seconds_a_batch(feed, step, device) for feed in ([None] * len(loader), _Copied(loader, device)))
         seconds *= (fed / 2) / alone
     return make_step(seconds)
 
@@ -161,5 +167,5 @@ def _computing_steps(device: torch.device) -> Callable[[float], Step]:
         for _ in range(times):
             torch.mm(matrix, matrix, out=product)
 
-    each = statistics.median(seconds_a_batch([10] * 20, multiply, device) for _ in range(5)) / 10
+    each = statistics.median(_seconds_a_batch([10] * 20, multiply, device) for _ in range(5)) / 10
     return lambda seconds: lambda _: multiply(max(1, round(seconds / each)))

@@ -4,10 +4,10 @@ Stock's CPU loss is slow for reasons that a GPU does not share, so the baseline 
 """
 
 import argparse
-from pathlib import Path
 
 from nemo_ext.checks import require
 from nemo_ext.cli.arguments import positive
+from nemo_ext.cli.bench import harness
 
 _RAGGED = (14.1, 3.2, 6.0, 4.4, 9.1, 2.5, 5.3, 7.4)
 _PARTS = {
@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", nargs="+", type=float, default=_RAGGED, help="each row's duration (default: 8 rows, 54%% padding)"
     )
-    parser.add_argument("--device", help="cpu or cuda[:N] (default: cuda if there is one)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
+    harness.add_device(parser)
+    harness.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -36,10 +36,4 @@ def run(args: argparse.Namespace) -> None:
         all(0.25 <= each <= 3600 for each in args.seconds), "--seconds", args.seconds, "durations from 0.25 to 3600"
     )
     require(bool(_PARTS.keys() - {"peer", *args.skip}), "--skip", args.skip, "fewer parts, so that something runs")
-
-    from nemo_ext.quiet_nemo import import_nemo_quietly
-
-    import_nemo_quietly()
-    from nemo_ext.cli.bench.transducer.measure import run_suite
-
-    run_suite(args.seconds, args.rounds, args.skip, args.device, args.json)
+    harness.run(__name__, args, warm_allocator=False)

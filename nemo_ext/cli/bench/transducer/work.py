@@ -12,6 +12,8 @@ from torch import Tensor
 
 from nemo_ext.asr.transducer_joint import FusedTransducerJoint
 from nemo_ext.attributes import overridden
+from nemo_ext.cli.measuring.tally import SavedTensors
+from nemo_ext.ops.transducer.function import JointAndLoss
 from nemo_ext.switch.free_loss import free_loss
 
 FRAMES_A_SECOND, TOKENS_A_SECOND = 12.5, 4
@@ -29,14 +31,6 @@ class Shape:
     @property
     def name(self) -> str:
         return f"{'TDT' if self.is_tdt else 'RNN-T'}, {self.vocabulary:,} tokens"
-
-
-@dataclass(frozen=True)
-class Kept:
-    """`size` leaves out the weights and the batch, which exist anyway. Only the fused joint has a share of cells."""
-
-    size: int
-    share_of_cells: float | None
 
 
 class Work:
@@ -111,31 +105,25 @@ class Work:
 
         return products
 
-    def measure_kept(self, forward: Callable[[], Tensor]) -> Kept:
-        """Take one whole step, and see what autograd holds between its passes."""
-        storages = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    def bytes_kept_and_share_of_cells(self, forward: Callable[[], Tensor]) -> tuple[int, float | None]:
+        """Take one step. The bytes leave out the weights and the batch. Only our backward pass skips cells."""
+        with (saved := SavedTensors()):
             loss = forward()
-        source: Any = loss.grad_fn.next_functions[0][0] if loss.grad_fn else None  # what the mean was taken of
-        share = len(source.saved_tensors[-1]) / self.cells if hasattr(source, "problem") else None
+        kept = saved.bytes_alive(besides=(*self.leaves, *self.batch.values()))
+        fused = _fused_node(loss.grad_fn)
+        share = len(fused.saved_tensors[-1]) / self.cells if fused else None  # It saves its kept cells last.
         torch.autograd.grad(loss, self.leaves)
-        given = {tensor.untyped_storage().data_ptr() for tensor in (*self.leaves, *self.batch.values())}
-        return Kept(sum(size for address, size in storages.items() if address not in given), share)
+        return kept, share
 
-    def fit(self, loss_for_a_token: float, most_steps: int) -> float:
-        """Train the joint and its inputs on this batch, and return the last loss for a token."""
+    def fit(self, loss_per_token: float, most_steps: int) -> float:
+        """Train the joint and its inputs on this batch, and return the last loss per token."""
         inputs, weights = self.leaves[:2], self.leaves[2:]
         groups = [{"params": inputs, "lr": 0.2}, {"params": weights, "lr": 2e-3}]
         optimizer = torch.optim.Adam(groups, betas=(0.8, 0.9))
         tokens = float(self.batch["transcript_lengths"].float().mean())
         for _ in range(most_steps):
             loss = self.ours()
-            if loss.item() / tokens <= loss_for_a_token:
+            if loss.item() / tokens <= loss_per_token:
                 break
             loss.backward()
             optimizer.step()
@@ -145,3 +133,10 @@ class Work:
     def _loss(self, joint: RNNTJoint) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
             return joint(**self.batch)[0]
+
+
+def _fused_node(node: Any) -> Any:
+    """The autograd node of our joint, which lies behind the loss's reduction. None for stock's."""
+    while node is not None and JointAndLoss.__name__ not in node.name():
+        node = node.next_functions[0][0] if node.next_functions else None
+    return node

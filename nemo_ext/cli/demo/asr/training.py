@@ -16,8 +16,8 @@ from nemo_ext.cli.convert.config import to_stock
 from nemo_ext.cli.formats.recipes import load_recipe, section
 from nemo_ext.cli.measuring.memory import format_peak
 from nemo_ext.cli.measuring.report import table
-from nemo_ext.cli.measuring.step_meter import StepMeter
 from nemo_ext.cli.measuring.timing import keep_allocator_warm
+from nemo_ext.cli.measuring.trainer import StepMeter
 from nemo_ext.files import atomic_output, recipe_path
 from nemo_ext.quiet_nemo import explained
 from nemo_ext.switch.callbacks import Accelerate

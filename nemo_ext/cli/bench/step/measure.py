@@ -1,8 +1,8 @@
 """A whole training step of Parakeet TDT 0.6B in bfloat16 on a modelled H100, part by part, stock's against ours."""
 
-import functools
+from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,12 +13,13 @@ from nemo.collections.asr.parts.numba.rnnt_loss.rnnt_pytorch import certify_inpu
 from torch import Tensor
 
 from nemo_ext.attributes import overridden
-from nemo_ext.cli.bench.encoder import model as encoder_model
-from nemo_ext.cli.bench.encoder.measure import GPU_SECONDS, frames_of, stock_encoder
+from nemo_ext.cli.bench.encoder import h100
+from nemo_ext.cli.bench.encoder.models import GPU_SECONDS, frames_of, stock_encoder
 from nemo_ext.cli.bench.kernels.contenders import ASR_RECIPE, MASK_RECIPE
 from nemo_ext.cli.bench.transducer.work import DURATIONS, FRAMES_A_SECOND, SIGMA, TOKENS_A_SECOND
-from nemo_ext.cli.measuring import gpu_model, report
-from nemo_ext.cli.measuring.gpu_model import Trace
+from nemo_ext.cli.measuring import gpu_model
+from nemo_ext.cli.measuring.gpu_model import Costs
+from nemo_ext.cli.measuring.report import Report
 from nemo_ext.cli.measuring.tally import Launch
 from nemo_ext.ops.transducer import function
 from nemo_ext.ops.transducer.function import cells_that_matter
@@ -26,6 +27,7 @@ from nemo_ext.replacements import BY_FEATURE
 from nemo_ext.switch.optimizer import fused_updates
 
 _MODEL, _BATCH, _SUB_BATCH, _LSTM_LAYERS = "0.6b", "16 ragged", 4, 2
+_COLUMNS = {"Part": "{part}", **gpu_model.COLUMNS, "Syncs": "{stock[host_syncs]:.0f} → {ours[host_syncs]:.0f}"}
 
 Step = Callable[[], object]
 
@@ -50,65 +52,31 @@ class _Sizes(NamedTuple):
         return cells * (self.vocabulary + 1 + len(DURATIONS) + 2 * self.width)
 
 
-_REAL = _Sizes(GPU_SECONDS[_BATCH], 16_000, 512, 128, 1024, 640, 8192, gpu_model.hollow)
-# As ragged, and so small that only the host's work is left.
+_REAL = _Sizes(GPU_SECONDS[_BATCH], 16_000, 512, 128, 1024, 640, 8192, gpu_model.fake_tensor)
+# As ragged as the real batch, but so small that only the host's work is left.
 _TINY = _Sizes([0.03 + each / 100 for each in _REAL.seconds], 400, 64, 8, 8, 8, 10, torch.zeros)
 
 
-@dataclass(frozen=True)
-class Part:
-    name: str
-    stock: Trace
-    ours: Trace
-    stock_host_seconds: float
-    our_host_seconds: float
+def measure(args: Namespace, report: Report) -> None:
+    def model(build: Callable[[_Sizes, bool], Step]) -> list[Costs]:
+        """Stock's costs and ours."""
+        stock, ours = (gpu_model.trace(build(_REAL, is_ours)) for is_ours in (False, True))
+        host = gpu_model.host_seconds({"stock": build(_TINY, False), "ours": build(_TINY, True)}, args.rounds)
+        return [stock._replace(host_seconds=host["stock"]), ours._replace(host_seconds=host["ours"])]
 
-
-def model_step(layers: int, rounds: int) -> list[Part]:
-    """Each part, and last their sum."""
-    encoder = next(each for each in encoder_model.model_every_batch(_MODEL, layers, rounds) if each.batch == _BATCH)
-    stock, ours = (
-        Trace(each.seconds, round(each.launches), round(each.syncs)) for each in (encoder.stock, encoder.ours)
-    )
-    parts = [
-        _model("front end", _front_end, rounds),
-        _model("SpecAugment", _spec_augment, rounds),
-        Part("encoder", stock, ours, encoder.stock_host_seconds, encoder.our_host_seconds),
-        _model("prediction network", _prediction_network, rounds),
-        _model("joint and loss", _joint, rounds),
-        _without_syncs(_model("AdamW", functools.partial(_optimizer, layers=layers), rounds)),
-    ]
-    stock, ours = (
-        Trace(*map(sum, zip(*side, strict=True))) for side in zip(*((p.stock, p.ours) for p in parts), strict=True)
-    )
-    host = sum(part.stock_host_seconds for part in parts), sum(part.our_host_seconds for part in parts)
-    return [*parts, Part("whole step", stock, ours, *host)]
-
-
-def describe(parts: Sequence[Part]) -> str:
-    def cells(part: Part) -> tuple[str, ...]:
-        stock, ours, host = part.stock, part.ours, (part.stock_host_seconds, part.our_host_seconds)
-        return (
-            *(
-                part.name,
-                f"{stock.seconds * 1e3:.1f} → {ours.seconds * 1e3:.1f}",
-                f"{stock.seconds / ours.seconds:.2f}×",
-            ),
-            f"{host[0] * 1e3:.1f} → {host[1] * 1e3:.1f} ({host[1] / host[0]:.2f})",
-            *(f"{stock.launches} → {ours.launches}", f"{stock.syncs} → {ours.syncs}"),
-        )
-
-    caption = (
-        f"Modelled, not measured: an H100 in bfloat16, Parakeet TDT 0.6B, {_BATCH} rows. Stock → ours (of stock's)."
-    )
-    header = ("Part", "Device ms", "Speed-up", "Host ms", "Launches", "Syncs")
-    return f"{caption}\n\n{report.table(header, map(cells, parts))}"
-
-
-def _model(name: str, build: Callable[[_Sizes, bool], Step], rounds: int) -> Part:
-    stock, ours = (gpu_model.trace(build(_REAL, is_ours)) for is_ours in (False, True))
-    host = gpu_model.host_seconds({"stock": build(_TINY, False), "ours": build(_TINY, True)}, rounds)
-    return Part(name, stock, ours, host["stock"], host["ours"])
+    encoder = next(row for row in h100.every_batch(_MODEL, args.layers, args.rounds) if row["batch"] == _BATCH)
+    parts = {
+        "front end": model(_front_end),
+        "SpecAugment": model(_spec_augment),
+        "encoder": [Costs(**encoder[name])._replace(bytes_kept=0) for name in ("stock", "ours")],
+        "prediction network": model(_prediction_network),
+        "joint and loss": model(_joint),
+        # An optimizer reads only its step counts, which are on the host.
+        "AdamW": [costs._replace(host_syncs=0) for costs in model(partial(_optimizer, layers=args.layers))],
+    }
+    parts["whole step"] = [Costs(*map(sum, zip(*side, strict=True))) for side in zip(*parts.values(), strict=True)]
+    report.say(f"Modelled, not measured: Parakeet TDT 0.6B, {args.layers} of 24 layers, {_BATCH} rows, on an H100.")
+    report.table("parts", _COLUMNS, [{"part": name} | gpu_model.summarize(*costs) for name, costs in parts.items()])
 
 
 def _module(feature: str, stock: Any, is_ours: bool) -> Any:
@@ -168,7 +136,7 @@ def _stock_joint(sizes: _Sizes) -> Any:
 
 
 def _joint(sizes: _Sizes, is_ours: bool) -> Step:
-    """Ours skips no cell, which is its worst case, and has as many tiles at any size as at the real one."""
+    """Ours skips no cell, which is its worst case. The tile is scaled so that every size has as many tiles."""
     joint = _module("joint", _stock_joint(sizes), is_ours)
     frames, tokens = sizes.lengths(FRAMES_A_SECOND), sizes.lengths(TOKENS_A_SECOND)
     encoded = sizes.new(len(frames), sizes.encoder_width, int(frames.max())).requires_grad_()
@@ -181,15 +149,15 @@ def _joint(sizes: _Sizes, is_ours: bool) -> Step:
     leaves = [encoded, decoded, *joint.parameters()]
     tile = function.TILE_VALUES["other"] * sizes.joint_values() // _REAL.joint_values()
     if not is_ours:
-        joint.loss._loss.loss = _StocksKernels.apply
+        joint.loss._loss.loss = _StockTdtLoss.apply
 
-    def with_any_visits(gradients: Tensor, visits: Tensor, *others: Any) -> Tensor:
-        return cells_that_matter(gradients, visits.zero_(), *others)  # No kernel has written them.
+    def with_zero_occupancy(gradients: Tensor, occupancy: Tensor, *others: Any) -> Tensor:
+        return cells_that_matter(gradients, occupancy.zero_(), *others)  # No kernel has written it.
 
     def step() -> None:
         with (
             mock.patch.dict(function.TILE_VALUES, cpu=tile),
-            overridden(function, "cells_that_matter", with_any_visits),
+            overridden(function, "cells_that_matter", with_zero_occupancy),
         ):
             with gpu_model.cuda_autocast():
                 loss = joint(**batch)[0]
@@ -198,7 +166,7 @@ def _joint(sizes: _Sizes, is_ours: bool) -> Step:
     return step
 
 
-class _StocksKernels(torch.autograd.Function):
+class _StockTdtLoss(torch.autograd.Function):
     """The work of stock's TDT loss on CUDA. Its six numba launches are charged as Triton's, which are cheaper."""
 
     @staticmethod
@@ -235,11 +203,7 @@ def _optimizer(sizes: _Sizes, is_ours: bool, layers: int) -> Step:
     if sizes is _REAL:  # The switch fuses only tensors that hold values.
         return torch.optim.AdamW(weights, fused=True).step
     optimizer = torch.optim.AdamW(weights)
+    # The optimizer holds the context, which would end if it were collected.
     optimizer.fused_updates = context = fused_updates(optimizer)  # type: ignore[attr-defined]
     context.__enter__()
     return optimizer.step
-
-
-def _without_syncs(part: Part) -> Part:
-    """What an optimizer reads are its counts of steps, which are on the host."""
-    return replace(part, stock=part.stock._replace(syncs=0), ours=part.ours._replace(syncs=0))
