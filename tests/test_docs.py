@@ -9,6 +9,7 @@ from nemo.core.classes.common import safe_instantiate
 import nemo_ext
 from nemo_ext import cli
 from nemo_ext.cli.main import add_commands, with_default_subcommand
+from nemo_ext.switch.choices import FEATURES
 from tests.support.processes import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,7 +49,7 @@ def test_command_lines_parse_and_name_files_that_exist(page):
             assert not word.startswith(("scripts/", "examples/", "conf/", ".ci/")) or (ROOT / word).exists(), line
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         linked = page.parent / name if name else page
@@ -60,12 +61,16 @@ def test_links_lead_somewhere(page):
             )
 
 
-def test_the_readme_lists_every_page_and_the_configuration_page_every_name():
-    readme, configuration = (
-        (ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/configuration.md")
-    )
+def test_the_readme_lists_every_page_and_the_switchs_page_every_name_and_feature():
+    readme, switch = ((ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/switch.md"))
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-    assert [name for name in nemo_ext.__all__ if f"[`{name}`]" not in configuration] == []
+    assert [name for name in (*nemo_ext.__all__, *FEATURES) if f"`{name}`" not in switch] == []
+
+
+def test_pages_that_the_code_names_exist():
+    sources = [path for folder in ("nemo_ext", "scripts", "examples") for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text(encoding="utf-8"))}
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_figures_on_the_page_are_the_saved_ones():

@@ -13,7 +13,7 @@ from nemo_ext.switch.checks.rounding import has_coarse_products
 from nemo_ext.switch.guard import shallow_copy, stock_twin
 from nemo_ext.switch.watch import Watch, full_name
 
-# The bounds of docs/parity.md.
+# The bounds of docs/asr.md.
 _RAW_BOUND, _BOUND_TIMES_DEVIATION = 2e-3, 2e-5
 _COARSE_PRODUCTS_FACTOR = 10  # stock's mel product may then round both its factors to bfloat16
 _FRAMES = 24
