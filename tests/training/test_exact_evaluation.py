@@ -203,7 +203,7 @@ def test_the_shards_that_a_section_names_are_scored_if_they_are_whole(results, s
     write_entries(sets / "two_shards.json", entries)
     assert_exact(results(world_size)[0]["some shards"], truth(Case(), sets, ("two_shards",)))
     for rank in results(world_size):
-        assert "cut/audio_1.tar gives 1 of the 4" in rank["cut"]
+        assert "cut/audio_1.tar lacks 3 of its 4 rows" in rank["cut"]
 
 
 IN_INFERENCE_MODE = ("ctc by tokens", "several sets", "fused", "canary", "lhotse iterable", "tarred, replicated")
