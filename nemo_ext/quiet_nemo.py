@@ -1,6 +1,7 @@
 """Keeping NeMo's logs, warnings and tracebacks out of a command's output."""
 
 import contextlib
+import io
 import logging
 import sys
 import warnings
@@ -39,6 +40,27 @@ def import_nemo_quietly() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)  # it logs errors that NeMo expects and handles
     show_only_our_warnings()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hide prints, progress bars, warnings and log lines below the level of errors."""
+    from nemo.utils import logging as nemo_logging
+
+    level = nemo_logging.get_verbosity()
+    logging.disable(logging.WARNING)
+    nemo_logging.set_verbosity(logging.ERROR)
+    try:
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        nemo_logging.set_verbosity(level)
+        logging.disable(logging.NOTSET)
 
 
 @contextlib.contextmanager

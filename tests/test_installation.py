@@ -107,6 +107,6 @@ def test_a_model_converted_to_stock_opens_without_this_package(environment, tmp_
 def test_without_the_startup_file_doctor_gives_the_fix_and_importing_the_package_is_one(source, environment):
     elsewhere = {"PYTHONPATH": source}
     assert environment("-c", "import nemo_ext, nemo.collections.ext", env=elsewhere).returncode == 0
-    script = "from nemo_ext.cli.doctor import command as doctor; print(*doctor._entry_point(), *doctor._collection())"
+    script = "from nemo_ext.cli import doctor; print(*doctor._entry_point(), *doctor._collection())"
     findings = environment("-c", script, env=elsewhere).stdout
     assert "does not resolve in a fresh process" in findings and "import nemo_ext" in findings

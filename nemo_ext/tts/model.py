@@ -16,7 +16,7 @@ from nemo_ext.tts import options
 from nemo_ext.tts.codec_record import refuse_codes_of_another_codec
 from nemo_ext.tts.lean.recompute import budget_of
 from nemo_ext.tts.lean.steps import LeanMethods, why_not_lean
-from nemo_ext.tts.placement import PlacementPolicy
+from nemo_ext.tts.offload.placement import PlacementPolicy
 from nemo_ext.tts.stock import use_float32_decoder
 from nemo_ext.tts.user_speech import UserSpeechEasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models

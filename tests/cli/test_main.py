@@ -56,10 +56,8 @@ def test_doctor_passes_here(nemo_ext):
 
 @pytest.mark.slow
 def test_doctor_fails_with_a_fix(nemo_ext, monkeypatch):
-    monkeypatch.setattr(
-        "nemo_ext.cli.doctor.command._bounded_requirements", lambda: {"torch": "<1", "absent-package": ">=1"}
-    )
-    monkeypatch.setattr("nemo_ext.cli.doctor.command._BUILD_FROM_YAML", "pass")
+    monkeypatch.setattr("nemo_ext.cli.doctor._bounded_requirements", lambda: {"torch": "<1", "absent-package": ">=1"})
+    monkeypatch.setattr("nemo_ext.cli.doctor._BUILD_FROM_YAML", "pass")
     output = nemo_ext("doctor", status=1)
     assert "Fix: pip install 'torch<1'" in output and "absent-package is not installed" in output
 

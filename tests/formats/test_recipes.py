@@ -14,8 +14,7 @@ from nemo.utils.model_utils import maybe_update_config_version
 from omegaconf import OmegaConf
 
 from nemo_ext.cli.formats.budget import within_budget
-from nemo_ext.cli.formats.overrides import as_override
-from nemo_ext.cli.formats.recipes import load_recipe, section
+from nemo_ext.cli.formats.recipes import as_override, load_recipe, section
 from nemo_ext.config_files import count_values, parse_yaml, to_yaml
 from nemo_ext.errors import InputError
 from nemo_ext.files import recipe_path

@@ -113,7 +113,7 @@ def test_kernels_compile_for_avx2_where_no_cache_can_be_written(tmp_path):
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         environment |= {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     script = (
-        "import nemo_ext; from nemo_ext.cli.doctor.command import _backends;"
+        "import nemo_ext; from nemo_ext.cli.doctor import _backends;"
         "from nemo_ext.ops.simd import LANES;"
         "print(nemo_ext.__file__, LANES, next(_backends()).status)"
     )

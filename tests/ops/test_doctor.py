@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from nemo_ext.cli.doctor import command as doctor
+from nemo_ext.cli import doctor
 from nemo_ext.ops import backend
 from nemo_ext.ops.masks import KERNEL_SET as MASKS
 from nemo_ext.ops.normalize import KERNEL_SET as NORMALIZE

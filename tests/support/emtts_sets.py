@@ -7,7 +7,7 @@ from lhotse import CutSet, MonoCut, SupervisionSegment
 from lhotse.testing.dummies import dummy_recording
 from tokenizers import Tokenizer, models
 
-from nemo_ext.cli.toys.toy_tts.models import CODEBOOK_SIZE, CODEBOOKS, SAMPLES_PER_FRAME
+from nemo_ext.cli.toys.tts_models import CODEBOOK_SIZE, CODEBOOKS, SAMPLES_PER_FRAME
 from tests.support.evaluation_sets import read_entries, write_entries
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"

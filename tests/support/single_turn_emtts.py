@@ -9,7 +9,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 from omegaconf import OmegaConf
 
-from nemo_ext.cli.toys.toy_tts import single_turn
+from nemo_ext.cli.toys import single_turn
 from tests.support.tiny_emtts import Stock
 
 

@@ -23,7 +23,7 @@ from transformers import (
     WhisperTokenizer,
 )
 
-from nemo_ext.cli.toys.toy_tts.models import SAMPLES_PER_FRAME, random_codes_batch, tiny_recipe, write_models
+from nemo_ext.cli.toys.tts_models import SAMPLES_PER_FRAME, random_codes_batch, tiny_recipe, write_models
 
 Stock = easy_magpietts.EasyMagpieTTSModel
 MULTI_TURN = {"use_multiturn_dataset": True, "condition_on_user_speech": True}

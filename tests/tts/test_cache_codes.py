@@ -18,7 +18,7 @@ from nemo.collections.common.data.lhotse.cutset import read_cutset_from_config
 from nemo.collections.tts.models import AudioCodecModel
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
-from nemo_ext.cli.cache_codes import command
+from nemo_ext.cli import cache_codes
 from nemo_ext.cli.main import main
 from nemo_ext.errors import InputError
 from nemo_ext.tts.batches import needs_codec
@@ -166,7 +166,7 @@ def test_a_signal_or_a_full_disk_at_any_point_leaves_a_whole_cache_or_one_that_r
         assert inputs.items() <= snapshot(tmp_path).items()
 
     args = ["cache-codes", manifest, output, "--codec", assets() / "codec.nemo", "--shard-size", 2]
-    assert run_with_forks(args, command, "resumable_output", forks) == 0
+    assert run_with_forks(args, cache_codes, "resumable_output", forks) == 0
     assert outcomes >= {2, 128 + signal.SIGKILL, 128 + signal.SIGTERM}
 
 

@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 
 from nemo_ext import Accelerate
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
-from nemo_ext.cli.toys.toy_tts.models import tiny_codec
+from nemo_ext.cli.toys.tts_models import tiny_codec
 from nemo_ext.errors import InputError
 from nemo_ext.tts.codec_record import refuse_codes_of_another_codec
 from tests.support.damaged_sets import KINDS, damaged

@@ -19,7 +19,7 @@ from transformers import ByT5Tokenizer
 
 from nemo_ext import OffloadedEasyMagpieTTSModel
 from nemo_ext.cli.main import main
-from nemo_ext.cli.toys.toy_tts import single_turn
+from nemo_ext.cli.toys import single_turn
 from nemo_ext.files import recipe_path
 from tests.support import single_turn_emtts
 from tests.support.ranks import on_ranks

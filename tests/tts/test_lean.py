@@ -18,7 +18,7 @@ from nemo.collections.tts.modules.magpietts_inference.utils import ModelLoadConf
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.attributes import overridden
 from nemo_ext.cli.measuring.tally import count
-from nemo_ext.cli.toys.toy_tts.single_turn import ragged_batch
+from nemo_ext.cli.toys.single_turn import ragged_batch
 from nemo_ext.errors import InputError
 from nemo_ext.tts.lean import lean_steps, transformer, why_not_lean
 from nemo_ext.tts.stock import EasyMagpieTTSInferenceModel

@@ -9,6 +9,7 @@ from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -73,6 +74,16 @@ def section(
         return _plain(node, tolerated=_UNSET if allow_unset else (), respell=respell, without=without)
     except OmegaConfBaseException as error:
         raise InputError(f"{origin}: {_brief(error)}; set it in the file or as an override.") from None
+
+
+def as_override(value: Any) -> str | None:
+    """`value`, with `${...}` unresolved, as the right side of an override. None if Hydra's grammar cannot say it."""
+    text = Override(OverrideType.CHANGE, "key", None, _quoted(value)).get_value_element_as_str()
+    try:
+        read_back = OverridesParser.create().parse_override(f"key={text}").value()
+    except HydraException:
+        return None
+    return text if repr(read_back) == repr(value) else None  # `==` would take 1 for True, and refuse NaN
 
 
 def _built(
@@ -154,6 +165,14 @@ def _needs_hydra(content: dict[str, Any], path: Path, overrides: Sequence[str]) 
     roots = {found[2] for found in map(_OVERRIDE.match, overrides) if found and found[2] not in ("", *content)}
     names_a_group = any(root.startswith("hydra") or (path.parent / root).is_dir() for root in roots)
     return "defaults" in content or "hydra" in content or names_a_group or "${hydra:" in repr([content, overrides])
+
+
+def _quoted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _quoted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_quoted, value))
+    return QuotedString(value, Quote.double) if isinstance(value, str) else value
 
 
 def _brief(error: Exception) -> str:

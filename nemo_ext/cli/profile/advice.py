@@ -4,7 +4,7 @@ import shlex
 import textwrap
 from typing import Any
 
-from nemo_ext.cli.formats.overrides import as_override
+from nemo_ext.cli.formats.recipes import as_override
 from nemo_ext.cli.profile.results import BUCKETING, HELPS, IS_SLOWER, PREFETCH, Profile
 from nemo_ext.cli.profile.step_clock import OPTIMIZER, TRAINING_PHASES
 from nemo_ext.config_files import to_yaml

@@ -17,15 +17,15 @@ from omegaconf import DictConfig
 from nemo_ext.attributes import overridden
 from nemo_ext.cli.measuring.timing import keep_allocator_warm, take_turns
 from nemo_ext.cli.measuring.trainer import bare_trainer, loader_of
-from nemo_ext.cli.toys.quiet import quietly
 from nemo_ext.errors import InputError
 from nemo_ext.ops.devices import now
+from nemo_ext.quiet_nemo import quietly
 from nemo_ext.tts import options
-from nemo_ext.tts.auxiliary_models import frozen_models
 from nemo_ext.tts.batches import needs_codec
 from nemo_ext.tts.lean import why_not_lean
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
-from nemo_ext.tts.placement import PlacementPolicy
+from nemo_ext.tts.offload.auxiliary_models import frozen_models
+from nemo_ext.tts.offload.placement import PlacementPolicy
 
 STOCK, LEAN = "stock steps", "lean steps"
 _VALIDATION_BATCHES = 1

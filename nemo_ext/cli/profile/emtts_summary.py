@@ -8,7 +8,7 @@ from nemo_ext.cli.profile.emtts_runs import LEAN, STOCK, Profile
 from nemo_ext.cli.profile.results import Gain
 from nemo_ext.ops.activation_budget import format_bytes
 from nemo_ext.replacements import EMTTS_TARGET
-from nemo_ext.tts.auxiliary_models import CODEC
+from nemo_ext.tts.offload.auxiliary_models import CODEC
 
 
 def describe(profile: Profile) -> str:

@@ -1,1 +1,1 @@
-"""Synthetic speech, tiny models and a toy task, for the demos, the benchmarks and the tests."""
+"""Synthetic speech, tiny real models and a toy dialogue task, for the demos, benchmarks and tests. No downloads."""

@@ -1,4 +1,4 @@
-"""Keeping frozen models off the GPU until they are needed. All but `callback` is plain torch."""
+"""Keeping frozen models off the GPU until they are needed. `manager` is plain torch, and imports no NeMo."""
 
 from nemo_ext.tts.offload.manager import OffloadedModule, OffloadStats
 

@@ -11,10 +11,10 @@ from nemo_ext.errors import InputError
 from nemo_ext.replacements import EMTTS_TARGET
 from nemo_ext.switch.unused import refuse_an_ignored_model_class
 from nemo_ext.switch.yaml_callback import YamlCallback
-from nemo_ext.tts.auxiliary_models import AuxiliaryModelOffloader
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
+from nemo_ext.tts.offload.auxiliary_models import AuxiliaryModelOffloader
+from nemo_ext.tts.offload.placement import PlacementPolicy
 from nemo_ext.tts.options import chosen_eval_models
-from nemo_ext.tts.placement import PlacementPolicy
 from nemo_ext.tts.stock import EasyMagpieTTSModel, EasyMagpieTTSModelOnlinePO, has_multi_turn
 from nemo_ext.tts.validation_models import load_validation_models
 

@@ -21,8 +21,8 @@ from nemo_ext.cli.measuring.report import Report, Row
 from nemo_ext.cli.measuring.tally import Counts, count
 from nemo_ext.cli.measuring.timing import compare
 from nemo_ext.cli.measuring.trainer import bare_trainer, loader_of
-from nemo_ext.cli.toys.quiet import quietly
-from nemo_ext.cli.toys.toy_tts import single_turn
+from nemo_ext.cli.toys import single_turn
+from nemo_ext.quiet_nemo import quietly
 from nemo_ext.tts.lean import lean_steps
 from nemo_ext.tts.stock import EasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models

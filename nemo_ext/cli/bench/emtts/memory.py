@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nemo_ext.cli.measuring.report import Row
 from nemo_ext.cli.measuring.tally import Tally
-from nemo_ext.cli.toys.toy_tts import single_turn
+from nemo_ext.cli.toys import single_turn
 from nemo_ext.tts.lean.steps import skip_comparison
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 

@@ -16,9 +16,9 @@ from nemo_ext.cli.bench.offload.measure import MIB, stand_in
 from nemo_ext.cli.measuring.report import Row
 from nemo_ext.cli.measuring.timing import Spread
 from nemo_ext.cli.measuring.trainer import loader_of
-from nemo_ext.cli.toys.quiet import quietly
-from nemo_ext.cli.toys.toy_tts.models import random_codes_batch, tiny_recipe, write_models
+from nemo_ext.cli.toys.tts_models import random_codes_batch, tiny_recipe, write_models
 from nemo_ext.ops.devices import now
+from nemo_ext.quiet_nemo import quietly
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 from nemo_ext.tts.options import MULTI_TURN
 from nemo_ext.tts.stock import EasyMagpieTTSModel

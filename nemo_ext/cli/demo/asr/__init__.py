@@ -4,9 +4,13 @@ Prints the two loss curves, word error rates on held-out speech, times and memor
 """
 
 import argparse
+import tempfile
 from pathlib import Path
 
 from nemo_ext.cli.arguments import positive
+from nemo_ext.errors import InputError
+from nemo_ext.files import check_output
+from nemo_ext.quiet_nemo import import_nemo_quietly
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +22,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from nemo_ext.cli.demo.asr.command import demonstrate
+    from nemo_ext.cli.plots import check_picture_path
+    from nemo_ext.cli.toys.synthetic_speech import write_corpus
+    from nemo_ext.training.manifests.manifest import read_manifest, sample_of
 
-    demonstrate(args.manifest, args.utterances, args.epochs, args.output, args.plot)
+    manifest, count, output, plot = args.manifest, args.utterances, args.output, args.plot
+    inputs = [manifest, *(utterance.audio for utterance in read_manifest(manifest))] if manifest else []
+    if plot:
+        check_picture_path(plot, keeping=inputs)
+    if output:
+        check_output(output, keeping=inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        if manifest is None:
+            print(f"Synthesising {count} utterances of spoken digits.", flush=True)
+        manifest = manifest or write_corpus(Path(folder, "digits.json"), count)
+        utterances = sample_of(read_manifest(manifest, need_text=True), count)
+        if len(utterances) < 2 or not any(utterance.text.strip() for utterance in utterances):
+            raise InputError("the demo needs at least two utterances with text: one to train on and one to hold out.")
+
+        import_nemo_quietly()
+        from nemo_ext.cli.demo.asr.training import train_and_transcribe
+
+        train_and_transcribe(utterances, Path(folder), args.epochs, output, plot)

@@ -1,5 +1,9 @@
-"""The checks behind `nemo-ext doctor`."""
+"""Check the installation: versions, the YAML names, and which backends run and agree with the reference.
 
+Exits with status 1 if anything failed, and gives the fix for each failure.
+"""
+
+import argparse
 import os
 import shutil
 import subprocess
@@ -13,6 +17,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from nemo_ext.progress import say
 from nemo_ext.replacements import REPLACEMENTS
 
 _REINSTALL = "reinstall nemo_ext with plain `pip install` into the environment that runs the training script"
@@ -47,7 +52,11 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def count_failures() -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are no options."""
+
+
+def run(args: argparse.Namespace) -> int:
     """Run every check, and print each finding as it comes."""
     failures = 0
     for check in (_versions, _entry_point, _collection, _backends):
@@ -55,14 +64,14 @@ def count_failures() -> int:
             print(f"{finding.status:<5}{finding.text}" + (finding.fix and f"\n     Fix: {finding.fix}."), flush=True)
             failures += finding.status == "FAIL"
     print(f"{failures} of these checks failed." if failures else "All is well.")
-    return failures
+    return int(failures > 0)
 
 
 def _bounded_requirements() -> dict[str, str]:
     """The versions that our package's metadata asks for, and those of Lightning that NeMo's asks for."""
     ours = [Requirement(line) for line in _requirements_of("nemo_ext")]
-    of_nemo = [Requirement(line) for line in _requirements_of("nemo_toolkit")]
-    wanted = [each for each in ours if each.marker is None] + [each for each in of_nemo if each.name == "lightning"]
+    nemos = [Requirement(line) for line in _requirements_of("nemo_toolkit")]
+    wanted = [each for each in ours if each.marker is None] + [each for each in nemos if each.name == "lightning"]
     return {each.name: str(each.specifier) for each in wanted if each.specifier}
 
 
@@ -97,12 +106,8 @@ def _entry_point() -> Iterator[Finding]:
         )
 
 
-def _say(doing: str) -> None:
-    print(doing, file=sys.stderr, flush=True)
-
-
 def _collection() -> Iterator[Finding]:
-    _say("Importing NeMo in a fresh process.")
+    say("Importing NeMo in a fresh process")
     with tempfile.TemporaryDirectory() as elsewhere:  # a checkout in the working folder must not help
         child = subprocess.run(
             [sys.executable, "-c", _BUILD_FROM_YAML], cwd=elsewhere, capture_output=True, check=False
@@ -160,7 +165,7 @@ def _kernels(backend: str, device: str) -> Iterator[Finding]:
         return
     agreeing = []
     for op in sorted(all_kernel_sets(), key=lambda op: op.name):
-        _say(f"Checking the {backend} kernels of {op.name}; the first time, they are compiled.")
+        say(f"Checking the {backend} kernels of {op.name}; the first time, they are compiled")
         try:
             for variant in op.typical_variants:
                 op.kernels(backend, torch.device(device), variant)
@@ -192,6 +197,6 @@ def _obstacle(backend: str) -> Finding | None:
 
 def _kernel_fix(backend: str, op: str) -> str:
     report = f"report it with this output; until then `backend: auto` runs {op} on torch"
-    if backend == "numba":  # whose cache mends itself
+    if backend == "numba":  # A damaged numba cache is rebuilt automatically.
         return report
     return f"point TRITON_CACHE_DIR at an empty folder, in case the cache is damaged or full. If it persists, {report}"

@@ -12,9 +12,9 @@ from nemo.utils import logging
 from nemo_ext.checks import check_flag
 from nemo_ext.errors import InputError
 from nemo_ext.ops.activation_budget import format_bytes
-from nemo_ext.tts.auxiliary_models import AuxiliaryModelOffloader, thaw_buffers
 from nemo_ext.tts.batches import needs_codec
 from nemo_ext.tts.offload import OffloadedModule, OffloadStats
+from nemo_ext.tts.offload.auxiliary_models import AuxiliaryModelOffloader, thaw_buffers
 from nemo_ext.tts.options import offload_options
 from nemo_ext.tts.stock import EasyMagpieTTSModel, EasyMagpieTTSModelOnlinePO, MagpieTTSModel, warn_of_nemos_reader
 

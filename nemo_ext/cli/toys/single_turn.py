@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen2Config
 
 from nemo_ext.cli.formats.recipes import load_recipe
-from nemo_ext.cli.toys.toy_tts.models import tiny_codec, write_models
+from nemo_ext.cli.toys.tts_models import tiny_codec, write_models
 from nemo_ext.files import recipe_path
 from nemo_ext.tts.timeline import within
 

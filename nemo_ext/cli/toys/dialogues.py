@@ -15,9 +15,11 @@ import soundfile
 import torch
 from lhotse import CutSet, Recording, SupervisionSegment
 from lhotse.cut import Cut
+from lightning.pytorch import Trainer, seed_everything
 from torch import Tensor
 
-from nemo_ext.cli.toys.toy_tts.models import SAMPLE_RATE, SAMPLES_PER_FRAME, tiny_codec, write_models
+from nemo_ext.cli.toys.tts_models import SAMPLE_RATE, SAMPLES_PER_FRAME, tiny_codec, tiny_recipe, write_models
+from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 from nemo_ext.tts.options import conditions_on_user_speech
 from nemo_ext.tts.stock import AudioCodecModel
 
@@ -97,6 +99,17 @@ def write_raw_audio(folder: Path, *, seed: int = 0) -> None:
         cuts.append(Recording.from_file(path).to_cut())
         cuts[-1].supervisions = _supervisions(path.stem, turns, stereo=True)
     CutSet(cuts).to_file(folder / "dialogues.jsonl")
+
+
+def train(folder: Path, *, hears_user: bool, seed: int = 0) -> tuple[OffloadedEasyMagpieTTSModel, float]:
+    """Train on what `write_task` left in `folder`. Returns the model, in eval mode, and its validation loss."""
+    recipe = tiny_recipe(folder)
+    recipe.model.condition_on_user_speech = hears_user
+    seed_everything(seed, verbose=False)
+    trainer = Trainer(**recipe.trainer, default_root_dir=folder, enable_progress_bar=False, enable_model_summary=False)
+    model = OffloadedEasyMagpieTTSModel(recipe.model, trainer)
+    trainer.fit(model)
+    return model.eval(), float(trainer.callback_metrics["val_loss"])
 
 
 def ask(model: Any, folder: Path, rounds: int = 3) -> list[Answer]:

@@ -1,12 +1,20 @@
-"""The steps of `nemo-ext demo tts`."""
+"""Train a tiny EasyMagpieTTS to answer a hummed tone, with and without hearing the user. Downloads nothing."""
 
+import argparse
 import tempfile
 from pathlib import Path
 
 from nemo_ext.errors import InputError
+from nemo_ext.quiet_nemo import quietly
 
 
-def demonstrate(output: Path | None, seed: int) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, help="a new or empty folder to keep the models, data and audio in")
+    parser.add_argument("--seed", type=int, default=0, help="seeds the toy codec and the training (default: 0)")
+
+
+def run(args: argparse.Namespace) -> None:
+    output, seed = args.output, args.seed
     if output is None:
         with tempfile.TemporaryDirectory() as folder:
             _train_and_ask(Path(folder), seed)
@@ -21,8 +29,7 @@ def _train_and_ask(folder: Path, seed: int) -> None:
     from nemo_ext.cli.measuring.report import table
 
     try:
-        from nemo_ext.cli.toys.quiet import quietly
-        from nemo_ext.cli.toys.toy_tts import dialogues, training
+        from nemo_ext.cli.toys import dialogues
     except ModuleNotFoundError as error:
         raise InputError(f"{error}; run `pip install '.[tts]'` in nemo_ext's checkout.") from error
 
@@ -35,7 +42,7 @@ def _train_and_ask(folder: Path, seed: int) -> None:
     for name, hears_user in (("conditioned", True), ("unconditioned", False)):
         print(f"Training the {name} model...", flush=True)
         with quietly():
-            model, loss = training.train(folder, hears_user=hears_user, seed=seed)
+            model, loss = dialogues.train(folder, hears_user=hears_user, seed=seed)
             model.save_to(str(folder / f"{name}.nemo"))
             answers = dialogues.ask(model, folder / name)
         right = sum(answer.heard == dialogues.right_reply(answer.asked) for answer in answers)

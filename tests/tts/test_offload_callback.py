@@ -10,11 +10,11 @@ from nemo.collections.tts.models import AudioCodecModel, EasyMagpieTTSModelOnlin
 from omegaconf import OmegaConf
 
 from nemo_ext import OffloadAuxiliaryModels
-from nemo_ext.cli.toys.toy_tts.models import SAMPLE_RATE
+from nemo_ext.cli.toys.tts_models import SAMPLE_RATE
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import EMTTS_TARGET
-from nemo_ext.tts.auxiliary_models import AuxiliaryModelOffloader
-from nemo_ext.tts.placement import PlacementPolicy
+from nemo_ext.tts.offload.auxiliary_models import AuxiliaryModelOffloader
+from nemo_ext.tts.offload.placement import PlacementPolicy
 from tests.support.simulated_device_or_cuda import on_second_device
 from tests.support.tiny_emtts import Stock, assets, build_model, loader, make_batch, make_trainer, model_config
 from tests.support.tiny_emtts_on_device import Witness, assert_equal_on, on_device, trainer_on
