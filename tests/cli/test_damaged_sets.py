@@ -141,6 +141,16 @@ def test_two_files_for_one_shard_are_named(sets):
         shards.check_numbers(shards.shar_fields(sets / "shar"))
 
 
+def test_shars_merged_into_one_folder_may_repeat_their_numbers_as_in_lhotse(nemo_ext, sets):
+    for file in list(sets.glob("shar/*")):
+        field, number, suffix = file.name.split(".", 2)
+        file.rename(file.with_name(f"{field}.{'ab'[int(number) // 2]}.{int(number) % 2:06d}.{suffix}"))
+    expected, config = len(list(CutSet.from_shar(in_dir="shar"))), recipe(sets, {})
+    assert nemo_ext("stats", "shar", "--config", config).startswith(f"# {expected} utterances")
+    (sets / "shar/recording.b.000001.tar").unlink()
+    assert "3 shards of recording, and 4 of cuts" in nemo_ext("stats", "shar", "--config", config, status=2)
+
+
 @pytest.mark.parametrize("use_lhotse", [False, True])
 def test_rows_that_a_filter_drops_are_no_shortfall(nemo_ext, sets, use_lhotse):
     rows = read_entries(sets / "tarred/members.json")

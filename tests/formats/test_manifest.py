@@ -91,6 +91,7 @@ def bad(**changes):
         ('{"audio_filepath": "clips/b.wav", "duration": 2', "not valid JSON"),
         ("clips/b.wav,2,two", "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
+        ("\0" * 101, "not valid JSON .Expecting value"),
         ('"text"', "expected a JSON object"),
         (bad(text="café").encode("latin-1"), "not UTF-8"),
         (bad(duration=...), "duration is missing"),
@@ -98,6 +99,8 @@ def bad(**changes):
         (bad(duration=True), "duration is True"),
         (bad(duration=float("inf")), "duration is inf"),
         (bad(offset="soon"), "offset is 'soon'"),
+        (bad(offset=False), "offset is False"),
+        (bad(text={}), "not a string"),
         (bad(text=7), "text is 7, not a string"),
         (bad(text=["a"]), "not a string"),
         (bad(text=..., text_filepath="gone.txt"), "no text file 'gone.txt'"),
@@ -132,6 +135,12 @@ def test_a_bad_entry_is_refused_with_file_line_and_cause(folder, line, cause):
 def test_a_bad_file_is_refused(folder, content, cause):
     with pytest.raises(InputError, match=f"m.json.*{cause}"):
         read(folder, content)
+
+
+def test_an_array_past_its_limit_is_not_called_invalid(folder, monkeypatch):
+    monkeypatch.setattr("nemo_ext.training.manifests.json_lines._MAX_ARRAY_CHARACTERS", 100)
+    with pytest.raises(InputError, match="one array of more than 100 characters"):
+        read(folder, json.dumps(ROWS, indent=2))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """`nemo-ext cache-codes`, against the codec run on each recording alone."""
 
+import errno
 import functools
 import itertools
 import json
@@ -195,6 +196,16 @@ def test_a_mistake_is_named(manifest, tmp_path, capsys, source, output, options,
     options = [str(assets() / "asr.nemo") if option == "ASR" else option for option in options]
     assert run(tmp_path / source, tmp_path / output, *options) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_file_system_without_locks_is_written_all_the_same(manifest, tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))  # As on Lustre mounted with `noflock`.
+
+    assets()
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    assert run(manifest, tmp_path / "shar") == 0
+    assert len(contents(tmp_path / "shar")) == len(LENGTHS)
 
 
 def snapshot(folder):

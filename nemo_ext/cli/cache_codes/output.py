@@ -163,6 +163,8 @@ def resumable_output(folder: Path) -> Iterator[SharOutput]:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is writing {folder}; wait for it, or give another folder.") from None
+        except OSError:  # Some cluster file systems have no locks.
+            pass
         stream.seek(0)
         yield (output := SharOutput(folder, _Marker(stream, folder)))
         output.finish()

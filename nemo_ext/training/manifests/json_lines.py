@@ -22,7 +22,11 @@ def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
         lines = enumerate(iter(lambda: text.readline(MAX_ENTRY_CHARACTERS + len("\n")), ""), 1)
         for place, (number, line) in enumerate(each for each in lines if each[1].strip(_BLANK)):
             if place == 0 and line.lstrip(_BLANK).startswith("["):
-                for index, item in enumerate(_parse(line + text.read(_MAX_ARRAY_CHARACTERS), path, number), 1):
+                if len(array := line + text.read(_MAX_ARRAY_CHARACTERS)) > _MAX_ARRAY_CHARACTERS:
+                    raise InputError(
+                        f"{path} is one array of more than {_MAX_ARRAY_CHARACTERS:,} characters; write one object a line."
+                    )
+                for index, item in enumerate(_parse(array, path, number), 1):
                     check_length(json.dumps(item, ensure_ascii=False), f"{path}, item {index}")
                     yield f"{path}, item {index}", item
             else:
@@ -37,7 +41,8 @@ def check_length(text: str, origin: str) -> None:
 
 def _parse(text: str, path: Path, line: int) -> Any:
     try:
-        return json.loads(text.strip(_BLANK).encode())  # what was not decoded cannot be encoded
+        text.encode()  # raises on the surrogates that stand for undecodable bytes
+        return json.loads(text.strip(_BLANK))
     except UnicodeEncodeError as error:
         line += text.count("\n", 0, error.start)
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8.") from None

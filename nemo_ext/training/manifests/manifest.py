@@ -8,6 +8,7 @@ import random
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,7 @@ class _Entry:
             raise self._error("duration is missing; give it in seconds, or null for the whole file.")
         duration = self._seconds("duration", self.values.pop("duration", self.values.get("context_duration")))
         stated_offset = self.values.pop("offset", None)
-        offset = self._seconds("offset", stated_offset or None)
+        offset = self._seconds("offset", None if stated_offset == "" else stated_offset)
         if stated_offset not in (None, "") and not offset:
             self.values["offset"] = 0.0  # lhotse obeys the duration only where there is an offset
         try:
@@ -151,10 +152,10 @@ class _Entry:
             value = self._text_in(str(name)) if name else self.values.get("normalized_text")
         if value is None or isinstance(value, str):
             return value, None
-        try:
-            return " ".join(span["str"].strip() for span in value), value
-        except (TypeError, KeyError, AttributeError):
-            raise self._error(f"{key} is {value!r:.40}, not a string; put the transcript in quotes.") from None
+        if isinstance(value, list):
+            with suppress(TypeError, KeyError, AttributeError):
+                return " ".join(span["str"].strip() for span in value), value
+        raise self._error(f"{key} is {value!r:.40}, not a string; put the transcript in quotes.")
 
     def _text_in(self, name: str) -> str:
         try:

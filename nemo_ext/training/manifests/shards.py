@@ -60,18 +60,24 @@ def shar_fields(folder: Path) -> dict[str, list[Path]]:
 
 
 def check_numbers(fields: Mapping[str, Sequence[Path]]) -> None:
-    """Each field of a Shar must have one file for every number from the Shar's first to its last."""
+    """Each field of a Shar must have a file for every number from the first to the last, and as many as its cuts."""
     every_file = [file for files in fields.values() for file in files]
     first, last = min(map(_number, every_file)), max(map(_number, every_file))
     for field, files in fields.items():
-        counts = Counter(map(_number, files))
-        if (lost := next((number for number in range(first, last + 1) if not counts[number]), None)) is not None:
+        shar, numbers = f"the Shar in {(files or every_file)[0].parent}", set(map(_number, files))
+        if (lost := next((number for number in range(first, last + 1) if number not in numbers), None)) is not None:
             raise InputError(
-                f"the Shar in {(files or every_file)[0].parent} lacks its shard {field}.{lost:06d}; {_FIX}, or list "
-                "the files that you mean under shar_path."
+                f"{shar} lacks its shard {field}.{lost:06d}; {_FIX}, or list the files that you mean under shar_path."
             )
-        if rivals := [file for file in files if counts[_number(file)] > 1]:
-            raise InputError(f"{rivals[0]} and {rivals[1]} are the same shard; keep one, and move the rest away.")
+        # By name and not by number: sets that were merged into one folder may each have a shard 0.
+        by_name: dict[str, Path] = {}
+        for file in files:
+            if (twin := by_name.setdefault(re.sub(r"\.(jsonl|tar).*", "", file.name), file)) != file:
+                raise InputError(f"{twin} and {file} are the same shard; keep one, and move the rest away.")
+        if len(files) != len(fields["cuts"]):
+            raise InputError(
+                f"{shar} has {len(files)} shards of {field}, and {len(fields['cuts'])} of cuts; copy it again."
+            )
     if first > 0:
         warnings.warn(f"{every_file[0].parent} begins at shard {first}, so it may be part of a set.", stacklevel=1)
 
