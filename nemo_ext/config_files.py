@@ -1,4 +1,4 @@
-"""Reading and writing YAML by OmegaConf's own rules, without the time that building its configs takes."""
+"""Reading and writing YAML with OmegaConf's rules, but as plain dicts and lists, which is much faster."""
 
 from collections import Counter
 from pathlib import Path
@@ -15,7 +15,7 @@ LIMITS = {"bytes": 4 << 20, "values": 150_000, "interpolations": 2_000, "levels"
 
 
 class _Loader(yaml.CSafeLoader, get_yaml_loader()):  # type: ignore[misc]
-    """On libyaml's parser, which is ten times as fast."""
+    """OmegaConf's loader on libyaml's parser, which is ten times as fast."""
 
 
 class _Dumper(yaml.CDumper):
@@ -58,9 +58,9 @@ def count_values(content: Any) -> int:
     return 1 + sum(map(count_values, children))
 
 
-def check_count(count: int, most: int, things: str, origin: str | Path) -> None:
-    if count > most:
-        raise InputError(f"{origin} holds more than {most:,} {things}, which no real config needs; check the file.")
+def check_count(count: int, limit: int, unit: str, origin: str | Path) -> None:
+    if count > limit:
+        raise InputError(f"{origin} holds more than {limit:,} {unit}, which no real config needs; check the file.")
 
 
 def _check_expanded_size(raw: bytes, origin: str | Path) -> None:
@@ -77,11 +77,11 @@ def _check_expanded_size(raw: bytes, origin: str | Path) -> None:
                 total.update(anchors.get(anchor))
             case yaml.CollectionStartEvent(anchor=anchor):
                 unclosed.append((anchor, total.copy()))
-                anchors[anchor] = {"values": LIMITS["values"]}  # until it closes, an alias of it has no end
+                anchors[anchor] = {"values": LIMITS["values"]}  # an alias inside its own anchor is infinite
                 total.update(values=1, levels=1)
             case yaml.CollectionEndEvent():
                 anchor, before = unclosed.pop()
                 total["levels"] -= 1
                 anchors[anchor] = total - before
-        for things, most in LIMITS.items():
-            check_count(total[things], most, things, origin)
+        for unit, limit in LIMITS.items():
+            check_count(total[unit], limit, unit, origin)

@@ -1,4 +1,4 @@
-"""Small file chores: finding files, reading through gzip, and never leaving half a file."""
+"""Finding users' files, reading them through gzip, and writing them atomically."""
 
 import errno
 import fcntl
@@ -19,6 +19,7 @@ from nemo_ext.errors import InputError
 from nemo_ext.quiet_nemo import import_nemo_quietly
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+SHAR_CUTS = "cuts.*jsonl*"  # the glob for a Shar folder's files of cuts
 
 _PARTIAL, _LOCK = ".nemo-ext-partial-", ".lock"
 _MAX_FILES = 1_000_000  # NeMo lists them all in memory
@@ -31,7 +32,7 @@ def recipe_path(name: str) -> Path:
 
 
 def from_home(path: str | Path) -> Path:
-    """Expand `~` as NeMo does, which leaves that of an unknown user as it is."""
+    """Expand `~` as NeMo does, leaving `~name` as it is if there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -39,13 +40,13 @@ def is_remote(name: str) -> bool:
     return "://" in name or name.startswith("pipe:")
 
 
-def expand_paths(spelling: str | Path) -> list[Path]:
-    """The files of `a.json,b.json`, `m_{0..9}.json` or `m__OP_0..9_CL_.json`. A file of that very name comes first."""
-    if os.path.exists(from_home(spelling)):  # noqa: PTH110  `Path.exists` raises on a name that is too long
-        return [from_home(spelling)]
-    names = str(spelling).split(",")
+def expand_paths(paths: str | Path) -> list[Path]:
+    """The files of `a.json,b.json`, `m_{0..9}.json` or `m__OP_0..9_CL_.json`. An existing name is taken literally."""
+    if os.path.exists(from_home(paths)):  # noqa: PTH110  `Path.exists` raises on a name that is too long
+        return [from_home(paths)]
+    names = str(paths).split(",")
     if any(re.search(r"[{(\[<]|_OP_", name) and not os.path.exists(from_home(name)) for name in names):  # noqa: PTH110
-        names = _expanded_by_nemo(str(spelling))
+        names = _expanded_by_nemo(str(paths))
     return [from_home(name) for name in names if name]
 
 
@@ -65,7 +66,7 @@ def open_binary(path: str | Path) -> Iterator[Any]:
 
 def check_output(path: str | Path, keeping: Iterable[Path | None] = ()) -> Path:
     """Refuse an output path now rather than after the work is done. It may not be one of the inputs in `keeping`."""
-    path, target = Path(path), _behind_links(path)
+    path, target = Path(path), _real_path(path)
     if path.is_file() and any(kept and kept.exists() and kept.samefile(path) for kept in keeping):
         raise InputError(f"writing {path} would replace an input; choose another name.")
     if path.is_dir():
@@ -88,7 +89,7 @@ def atomic_output(path: str | Path) -> Iterator[Path]:
     """
     path = check_output(path)
     try:
-        with nullcontext(path) if _is_pipe_or_device(path) else _replacing(_behind_links(path), path.suffix) as partial:
+        with nullcontext(path) if _is_pipe_or_device(path) else _replacing(_real_path(path), path.suffix) as partial:
             yield partial
     except OSError as error:
         if error.errno in NO_ROOM or _PARTIAL in str(error.filename):
@@ -101,7 +102,7 @@ def _expanded_by_nemo(patterns: str) -> list[str]:
     for ranges in (re.findall(r"(\d+)\.\.(\d+)", pattern) for pattern in patterns.split(",")):
         if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > _MAX_FILES:
             raise InputError(f"{patterns} names more than {_MAX_FILES:,} files; correct its range.")
-    if "nemo" not in sys.modules:  # a training job keeps its log
+    if "nemo" not in sys.modules:  # in a training job, leave NeMo's log level alone
         import_nemo_quietly()
     from nemo.collections.common.data.lhotse.nemo_adapters import expand_sharded_filepaths
 
@@ -113,8 +114,8 @@ def _expanded_by_nemo(patterns: str) -> list[str]:
 
 @contextmanager
 def _replacing(target: Path, suffix: str) -> Iterator[Path]:
-    # The checksum in the name proves a file to be our draft of this output, and the lock shows that its writer lives.
-    # The lock is a file of its own, because SMB lets no other descriptor write to a locked file.
+    # The name's checksum identifies our temporary files for this output. Those whose lock is free were left by a
+    # killed run, so they are removed. The lock is a separate file, since SMB blocks other writes to a locked one.
     prefix = f"{_PARTIAL}{zlib.crc32(os.fsencode(target.name)):08x}-"
     for earlier in target.parent.glob(f"{prefix}*{_LOCK}"):
         with suppress(OSError), earlier.open("r+b") as held:
@@ -132,7 +133,7 @@ def _replacing(target: Path, suffix: str) -> Iterator[Path]:
             if target.exists():
                 _copy_permissions(target, partial)
             partial.replace(target)
-        lock.unlink(missing_ok=True)
+        lock.unlink(missing_ok=True)  # not in a `finally`, which a signal could interrupt
     except BaseException:
         partial.unlink(missing_ok=True)
         lock.unlink(missing_ok=True)
@@ -140,7 +141,7 @@ def _replacing(target: Path, suffix: str) -> Iterator[Path]:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    """The mode and the access list, and the group and the owner as far as this user may give them."""
+    """Copy the mode and the access list, and also the group and the owner if this user may set them."""
     with suppress(OSError):
         os.chown(new, -1, old.stat().st_gid)
         os.chown(new, old.stat().st_uid, -1)
@@ -150,8 +151,8 @@ def _copy_permissions(old: Path, new: Path) -> None:
 
 
 def _is_pipe_or_device(path: Path) -> bool:
-    return path.exists() and not _behind_links(path).is_file()
+    return path.exists() and not _real_path(path).is_file()
 
 
-def _behind_links(path: str | Path) -> Path:
+def _real_path(path: str | Path) -> Path:
     return Path(os.path.realpath(path))  # `Path.resolve` raises on a loop

@@ -48,7 +48,7 @@ class Clip:
 
 
 def clips_of(speech: Speech, sample_rate: int, *, filtered: bool, sparing: Path | None = None) -> Iterator[Clip]:
-    """Mixing weights are ignored. `check_whole` comes first.
+    """Yield each utterance once, whatever the mixing weights. Call `check_whole` first.
 
     Args:
         filtered: whether the section's `min_duration`, `max_duration` and other filters apply.
@@ -58,7 +58,7 @@ def clips_of(speech: Speech, sample_rate: int, *, filtered: bool, sparing: Path 
     with _reading(speech):
         if speech.manifests and speech.uses_lhotse:
             with tempfile.TemporaryDirectory() as folder:
-                # Our reader takes more spellings than lhotse's, and names the line of a mistake.
+                # Our reader takes more forms than lhotse's, and names the line of a mistake.
                 tidy = write_manifest(Path(folder, "tidy.json"), with_readable_audio(speech.utterances()))
                 yield from _through_lhotse(train_ds | {"manifest_filepath": str(tidy)}, sample_rate, None)
         elif speech.manifests:
@@ -105,12 +105,12 @@ def _reading(speech: Speech) -> AbstractContextManager[None]:
     return explained(f"NeMo cannot read {speech.name}", "check its paths and options")
 
 
-def _progress(each_shard: list[Any]) -> Iterable[Any]:
-    return progress(each_shard, "Checking that the shards are whole", unit="shard")
+def _progress(per_shard: list[Any]) -> Iterable[Any]:
+    return progress(per_shard, "Checking that the shards are whole", unit="shard")
 
 
 def _samplers(train_ds: dict[str, Any], sample_rate: int) -> Iterator[Any]:
-    """One, or with `multi_config` one for each part."""
+    """A lhotse sampler for the section, or with `multi_config` for each of its parts."""
     for part in train_ds.values() if train_ds.get("multi_config") else [train_ds]:
         if isinstance(part, dict) and part.keys() & set(_LHOTSE_READS):
             options = {key: part[key] for key in _LHOTSE_READS if part.get(key) is not None}

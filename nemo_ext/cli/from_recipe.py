@@ -15,7 +15,7 @@ from nemo_ext.replacements import BY_FEATURE, Replacement, replacement_for
 
 
 def preprocessor_of(recipe: DictConfig, origin: str | Path, **changes: Any) -> FusedMelPreprocessor:
-    """In eval mode, so without dither."""
+    """The recipe's front end, in eval mode and so without dither."""
     module = module_of(BY_FEATURE["front_end"], recipe, origin, **changes)
     if module is None:
         raise InputError(f"{origin} has no model.preprocessor section; give the recipe or .nemo file of the model.")
@@ -27,15 +27,15 @@ def spec_augment_of(recipe: DictConfig, origin: str | Path) -> FastSpecAugment |
 
 
 def module_of(replacement: Replacement, recipe: DictConfig, origin: str | Path, **changes: Any) -> Any:
-    """None if the recipe has no such section."""
+    """Our module for `replacement`, with `changes` to its options. None if the recipe has no such section."""
     cls, key = replacement.our_class(), f"model.{replacement.config_key}"
     options = section(recipe, key, origin)
     if options is None:
         return None
     if replacement_for(target := str(options.pop("_target_", replacement.target))) is not replacement:
         raise InputError(f"{origin}: {key} is {target}, but this needs {cls.__name__} or the stock class it replaces.")
-    for hydras_own in ("_recursive_", "_convert_", "_partial_"):
-        options.pop(hydras_own, None)
+    for hydra_key in ("_recursive_", "_convert_", "_partial_"):
+        options.pop(hydra_key, None)
     if unknown := options.keys() - inspect.signature(cls.__init__).parameters.keys():
         raise InputError(f"{origin}: {key} has no option {', '.join(sorted(map(str, unknown)))}; check the spelling.")
     if options.get("backend") == "triton":

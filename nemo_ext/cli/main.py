@@ -43,8 +43,8 @@ def add_commands(parser: argparse.ArgumentParser, package: ModuleType) -> None:
 
 def with_default_subcommand(argv: list[str]) -> list[str]:
     default = getattr(commands(cli).get(argv[0]), "DEFAULT", None) if argv else None
-    names_none = len(argv) < 2 or (argv[1].startswith("-") and argv[1] not in ("-h", "--help"))
-    return [argv[0], default, *argv[1:]] if default and names_none else argv
+    lacks_subcommand = len(argv) < 2 or (argv[1].startswith("-") and argv[1] not in ("-h", "--help"))
+    return [argv[0], default, *argv[1:]] if default and lacks_subcommand else argv
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     for variable in (choices.VARIABLE, from_environment.VARIABLE):
-        os.environ.pop(variable, None)  # or a run that is meant to be stock's would not be
+        os.environ.pop(variable, None)  # a command's stock baseline must not be accelerated
     received: list[int] = []
     try:
         with _unwinding_on_signals(received), warnings.catch_warnings():
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + received[0] if received else status
     except BaseException as error:
         _drop_unwritten_output()
-        if received:  # whatever a library made of the interruption
+        if received:  # a library may have turned the signal's exit into another error
             return 128 + received[0]
         if isinstance(error, BrokenPipeError):
             return 128 + signal.SIGPIPE
@@ -108,7 +108,10 @@ def _drop_unwritten_output() -> None:
 
 
 def _describe(error: BaseException) -> str | None:
-    """None for a fault of ours. A fault of the machine's comes first, even if a user's file was blamed for it."""
+    """The one-line message for `error`, or None for a bug, which keeps its traceback.
+
+    A lack of memory or disk space anywhere in the chain of causes wins, even if a user's file was blamed for it.
+    """
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, MemoryError):

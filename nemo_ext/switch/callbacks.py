@@ -180,9 +180,8 @@ def _new_callback(feature: str, trainer: Any, choices: Choices, outcomes: Outcom
     if feature != "offload":
         kind = callback_class(feature)
     elif hasattr(model, "_codec_model") and _is_of_nemos_tts(model):
-        kind = import_module(
-            "nemo_ext.tts.offload.placement"
-        ).PlacementPolicy  # It leaves the validation models as they are.
+        # The policy alone, which leaves the validation models as they are.
+        kind = import_module("nemo_ext.tts.offload.placement").PlacementPolicy
     else:
         return outcomes.skip(feature, "it is for the Magpie TTS models") if is_open else None  # type: ignore[func-returns-value]
     if any(isinstance(each, kind) for each in trainer.callbacks):

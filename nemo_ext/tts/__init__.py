@@ -1,1 +1,1 @@
-"""EasyMagpieTTS: offloading its frozen models, and conditioning it on the user's speech."""
+"""EasyMagpieTTS: a faster training step and generation, offloading of frozen models, and multi-turn training."""

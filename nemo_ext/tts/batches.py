@@ -1,4 +1,4 @@
-"""What a training batch asks of the codec."""
+"""The keys that we add to a batch, and whether a batch needs the codec."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ def holds_user_turn(batch: Batch, key: str = USER_TURNS) -> bool:
 
 
 def needs_codec(batch: Batch, config: Config) -> bool:
-    # Missing codes, not present audio: a multi-turn batch may carry both.
+    # Test for missing codes rather than for audio, since a multi-turn batch may carry both.
     if batch.get("audio_codes") is None or batch.get("context_audio_codes") is None or UNCACHED_CONTEXT in batch:
         return True
     return conditions_on_user_speech(config) and holds_user_turn(batch)

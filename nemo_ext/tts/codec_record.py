@@ -13,7 +13,7 @@ from lhotse.shar.readers import TarIterator
 from omegaconf import OmegaConf
 
 from nemo_ext.errors import InputError
-from nemo_ext.files import expand_paths, open_binary
+from nemo_ext.files import SHAR_CUTS, expand_paths, open_binary
 
 CODEC_FIELD = "nemo_ext_codec"
 _SHARDS_CHECKED = 16  # Of each Shar. Every rank opens them, and a set may have a hundred thousand.
@@ -88,7 +88,7 @@ def _other_codec(cut: dict[str, Any], own: CodecRecord) -> str | None:
     codes = custom.get("target_codes") or {}
     if not (shape := codes.get("array", codes).get("shape")):
         return None
-    # The cut may be a window of what was encoded, and `frame_shift` is only what the writer was told, so any will do.
+    # Accept a match with any duration: the cut may be a window of what was encoded, and `frame_shift` may be wrong.
     spans = [part["duration"] for part in (cut, cut.get("recording"), custom.get("target_audio")) if part]
     if "frame_shift" in codes:
         spans.append(shape[-1] * codes["frame_shift"])
@@ -113,7 +113,7 @@ def _sampled_shards(config: Any, key: str = "") -> Iterator[_Shard]:
                 yield from _sampled_shards(config[name], name)
     elif isinstance(config, str):
         if key == "shar_path":
-            yield from map(_Shard, _spread(sorted(Path(config).glob("cuts.*jsonl*"))))
+            yield from map(_Shard, _spread(sorted(Path(config).glob(SHAR_CUTS))))
         elif key == "input_cfg" and Path(config).is_file():
             yield from _sampled_shards(OmegaConf.load(config), key)
     elif isinstance(config, Sequence):
@@ -127,6 +127,6 @@ def _sampled_files(field: str | Sequence[str]) -> list[Path]:
 
 
 def _spread(shards: Sequence[Any]) -> list[Any]:
-    """At even distances, with the first and the last."""
+    """An evenly spaced sample that includes the first and the last."""
     places = np.linspace(0, len(shards) - 1, min(len(shards), _SHARDS_CHECKED))
     return [shards[round(place)] for place in places]

@@ -16,7 +16,7 @@ from nemo_ext.tts.stock import MagpieTTSLhotseDataset
 
 
 class MixedContextDataset(MagpieTTSLhotseDataset):
-    """NeMo's dataset, which reads a mixed batch in two.
+    """NeMo's dataset, which loads a batch with both cached and raw contexts in two calls.
 
     The raw contexts of such a batch are `uncached_context_audio`, `[rows, samples]`, with `..._lens` and `..._rows`.
     """

@@ -107,7 +107,7 @@ class ConversationDataset(MixedContextDataset):
         return batch | self._user_turns(conversations if self.load_user_audio else [])
 
     def _as_one_utterance(self, cut: Cut, cached: bool) -> Cut:
-        """The agent's side as NeMo's dataset expects it, which then loads it and the context."""
+        """The agent's side as a single utterance, so that NeMo's dataset can load it and the context."""
         turns = turns_of(cut, "agent")
         custom = {key: value for key, value in (cut.custom or {}).items() if key != "target_codes"}
         language = next((turn.language for turn in turns if turn.language), "en")
@@ -140,7 +140,7 @@ class ConversationDataset(MixedContextDataset):
         return codes[:, first : first + frames]
 
     def _step_at(self, seconds: float) -> int:
-        """The nearest boundary between steps, or the later of two, as on NeMo's main branch."""
+        """The nearest boundary between steps, with ties rounded up, as on NeMo's main branch."""
         step = self.codec_model_samples_per_frame * self.frame_stacking_factor / self.sample_rate
         return compute_num_frames(max(seconds, 0), step, self.sample_rate)
 

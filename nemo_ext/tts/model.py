@@ -86,8 +86,8 @@ class OffloadedEasyMagpieTTSModel(UserSpeechEasyMagpieTTSModel):
         if not self.run_val_inference or stage == "predict":
             return
         if not self._validation_models:
-            # Stock draws their initial weights at the end of `__init__`. To leave training the same random numbers,
-            # draw them now only if nothing has reseeded or used the generator since.
+            # Stock draws random numbers for their initial weights at the end of `__init__`. To give training the same
+            # numbers, draw them here too, unless the generator has been reseeded or used since.
             untouched = torch.equal(torch.get_rng_state(), self._random_state_when_built)
             with nullcontext() if untouched else isolate_rng():
                 self._validation_models = load_validation_models(self.cfg, self._trainer)

@@ -13,9 +13,9 @@ _Value = TypeVar("_Value", bool, str)
 OFFLOAD = {"codec": True, "validation_models": True}
 EVAL_MODELS = {"asr": "nvidia/parakeet-ctc-0.6b", "speaker": "titanet_large", "whisper": "openai/whisper-large-v3"}
 MULTI_TURN = ("use_multiturn_dataset", "condition_on_user_speech", "mask_user_on_loss")
-# Where those wait on a NeMo that has a multi-turn of its own, and would take them to mean that one.
+# The section that those move to under a NeMo with its own multi-turn training, which would otherwise act on them.
 OWN_MULTI_TURN = "nemo_ext_multi_turn"
-# In the config of a model that was trained to end each of its turns. One that was not must be told where they end.
+# Set in the config of a model that was trained to end its turns with an EOS. Older models need `agent_mask` for that.
 ENDS_TURNS = "nemo_ext_ends_turns"
 
 # Options of NeMo's main branch that NeMo 3.0.0 would silently ignore. Each is off when it is false, 0 or null.
@@ -43,7 +43,7 @@ NOT_IMPLEMENTED = (
     "user_cond_trim_augmentation_sample_prob",
     "user_cond_trim_augmentation_turn_prob",
 )
-# More of them, which saved models may hold, having trained without. So only a recipe is refused for these.
+# More such options. Earlier releases saved models that hold and ignore them, so they are refused only in a recipe.
 NOT_IMPLEMENTED_IN_RECIPES = (
     "activation_checkpointing",
     "cas_chunk_size",
@@ -140,7 +140,7 @@ def check_multi_turn_options(config: Config, *, is_saved: bool = False, nemo_has
         unknown = tuple(key for key in (*NOT_IMPLEMENTED, *NOT_IMPLEMENTED_IN_RECIPES) if key not in nemo_has)
         refused += [f"{name}.{key}" for name, section in sections.items() for key in switched_on(section, unknown)]
     if refused:
-        raise InputError(f"{_named(refused)}: found only on NeMo's main branch and not implemented here; remove.")
+        raise InputError(f"{_named(refused)}: found only on NeMo's main branch and not implemented here; remove that.")
 
     if not is_multi_turn(config):
         if idle := switched_on(multi_turn(config), MULTI_TURN):

@@ -27,7 +27,7 @@ class Replies:
     def __init__(self, agent_mask: Tensor, row_steps: Tensor, silence: Tensor, eos_id: int) -> None:
         self._mask = agent_mask.bool()
         self._starts = self._mask & ~pad(self._mask, (1, -1))
-        self._replies = self._starts.sum(dim=1, keepdim=True)  # This and the rest are [batch, 1].
+        self._replies = self._starts.sum(dim=1, keepdim=True)  # [batch, 1], as are the attributes below.
         self._row_steps = row_steps[:, None]
         self._started = torch.zeros_like(self._replies)
         self._ended = torch.zeros_like(self._replies)
@@ -35,22 +35,22 @@ class Replies:
         self._speaking = torch.zeros_like(self._replies, dtype=torch.bool)
         self._silence, self._eos_id = silence, eos_id
 
-    def next_codes(self, step: Tensor, finished: Tensor, sampled: Tensor, likeliest: Tensor) -> tuple[Tensor, Tensor]:
+    def next_codes(self, step: Tensor, finished: Tensor, sampled: Tensor, greedy: Tensor) -> tuple[Tensor, Tensor]:
         """The model's two predictions, `[batch, codebooks]`, for each row's `step`, with silence between replies."""
         step, is_running = step[:, None], ~finished[:, None]
         starts = at_steps(self._starts, step) & is_running
         self._started = self._started + starts
         speaking = (self._speaking | starts) & is_running
-        ends = speaking & ((sampled == self._eos_id) | (likeliest == self._eos_id)).any(dim=1, keepdim=True)
+        ends = speaking & ((sampled == self._eos_id) | (greedy == self._eos_id)).any(dim=1, keepdim=True)
         self._speaking = speaking & ~ends
         self._ended = self._ended + ends
         self._steps_spoken = self._steps_spoken + self._speaking
 
         # Stock ends a row at any EOS, so only the last reply's is let through.
         is_last = self._started == self._replies
-        is_own = self._speaking | (ends & is_last)
+        uses_prediction = self._speaking | (ends & is_last)
         waiting = torch.where(is_last & (step >= self._row_steps), self._eos_id, self._silence)
-        return torch.where(is_own, sampled, waiting), torch.where(is_own, likeliest, waiting)
+        return torch.where(uses_prediction, sampled, waiting), torch.where(uses_prediction, greedy, waiting)
 
     def counts(self, audio_steps: Tensor) -> dict[str, int]:
         """`COUNTS`. The reference stops at `audio_steps`, `[batch]`, since a mask goes on while there is text."""

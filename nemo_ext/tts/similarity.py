@@ -14,7 +14,7 @@ SCORE, SCORED_ROWS = "val_ssim", "val_ssim_rows"
 
 
 def keep_scores_with_context(output: dict[str, Any], reports: list[Path], has_context: list[bool]) -> None:
-    """Mend one validation step's `output`, and the `reports` in which stock left each row's scores."""
+    """Drop the scores of rows without a context from a validation step's `output` and stock's per-row `reports`."""
     if SCORE not in output or all(has_context):
         return
     scores = []
@@ -33,10 +33,10 @@ def keep_scores_with_context(output: dict[str, Any], reports: list[Path], has_co
 
 
 def share_score(model: LightningModule, outputs: list[dict[str, Any]]) -> None:
-    """Logging is a collective, so a rank with no score takes the mean of the others', which leaves that unchanged."""
+    """Every rank must log the score. One that has none logs the others' mean, which leaves the result unchanged."""
     own = [float(output[SCORE]) for output in outputs if SCORE in output]
     # Float64, as stock's scores are: every rank must log the same dtype.
-    mine = torch.tensor([statistics.fmean(own or [0.0]), float(bool(own))], dtype=torch.float64, device=model.device)
-    total, ranks = model.trainer.strategy.reduce(mine, reduce_op="sum")
+    local = torch.tensor([statistics.fmean(own or [0.0]), float(bool(own))], dtype=torch.float64, device=model.device)
+    total, ranks = model.trainer.strategy.reduce(local, reduce_op="sum")
     if ranks and outputs and not own:
         outputs[0][SCORE] = total / ranks

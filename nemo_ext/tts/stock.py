@@ -62,7 +62,7 @@ def use_float32_decoder(model: EasyMagpieTTSModel) -> None:
 
 
 def warn_of_nemos_reader(model: object) -> None:
-    """On a NeMo with its own multi-turn, say when that is about to get conversations that may be ours."""
+    """Warn if a NeMo with its own multi-turn dataset is about to read cuts that may have been made for ours."""
     if isinstance(model, EasyMagpieTTSModel) and has_multi_turn(type(model)) and model.cfg.get("use_multiturn_dataset"):
         logging.warning(
             f"{type(model).__name__} reads conversations with NeMo's own dataset, which takes a cut without `task` "

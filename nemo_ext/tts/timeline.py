@@ -83,7 +83,7 @@ def supervised_steps(agent_mask: Tensor, target_lengths: Tensor, length: int) ->
 
 
 def uncropped_steps(agent_mask: Tensor, cropped: Tensor, target_lengths: Tensor, length: int) -> Tensor:
-    """The targets that a crop has not made false, `[batch, length]`.
+    """The targets that are still valid after a crop, `[batch, length]`.
 
     A turn that began before its row has text that is never spoken, and one that outlasts its row does not end at the
     row's EOS. Each row keeps one target at least, so that no loss is a mean of nothing.

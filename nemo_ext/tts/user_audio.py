@@ -1,4 +1,4 @@
-"""The audio of a multi-turn batch that stock knows nothing of, turned into codes and embeddings.
+"""Encoding and embedding the audio that we add to a batch: the user's turns, uncached contexts and silence.
 
 Raw turns are encoded in one padded batch, so their last codes can differ from those that `cache-codes` writes.
 """
@@ -43,7 +43,7 @@ def user_channel(model: EasyMagpieTTSModel, batch: Batch, steps: int | None = No
 
 
 def target_steps(model: EasyMagpieTTSModel, batch: Batch) -> int:
-    """No fewer than the longest target has, from shapes alone."""
+    """An upper bound on the longest target's steps, from shapes alone, so without a host sync."""
     if "audio_codes" in batch:
         return batch["audio_codes"].shape[-1] // model.frame_stacking_factor + 1
     return batch["audio"].shape[-1] // samples_per_step(model) + 1

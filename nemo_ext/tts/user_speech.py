@@ -5,7 +5,7 @@ predicts step `t + 1`, also gets the user's step `t`, embedded by the same audio
 The target after each of the agent's turns is an EOS. Between its turns the decoder is fed the codec's silence, in
 training as in generation: a codec looks ahead, so the recorded codes there would give the next turn away.
 
-Stock's methods pass nothing of ours down to the ones they call, so the batch in hand waits in `_dialogue`.
+Stock's methods cannot pass our arguments down to the ones they call, so the current batch is kept in `_dialogue`.
 
 A later NeMo gives the same option names another meaning, with one more text token and its own reader. There the options
 move to a section of ours before NeMo sees them, so that it builds and runs the single-turn model that this one extends.
@@ -61,7 +61,7 @@ class _Dialogue:
     loss_mask: Tensor | None = None  # [batch, target steps]
     silence: Tensor | None = None  # The stacked codes of one silent step.
     target_lengths: Tensor | None = None
-    replies: Replies | None = None  # Of the latest generation in which the model ended its own turns.
+    replies: Replies | None = None  # Set by a generation in which the model ends its own turns.
 
 
 class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
@@ -171,8 +171,8 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
         )
         dialogue = self._dialogue
         if dialogue and dialogue.user_channel is not None:
-            heard = delayed(dialogue.user_channel, delay + 1, channel.shape[1])  # One more for the BOS slot.
-            channel = channel + heard * within(lengths, channel.shape[1])[..., None]
+            user_input = delayed(dialogue.user_channel, delay + 1, channel.shape[1])  # One more for the BOS slot.
+            channel = channel + user_input * within(lengths, channel.shape[1])[..., None]
         if dialogue:
             dialogue.target_lengths, agent_mask = target_lengths, dialogue.batch.get("agent_mask")
             dialogue.loss_mask = self._targets_that_count(dialogue.batch, target_lengths, targets.shape[2])
@@ -182,7 +182,7 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
         return channel, lengths, targets, target_lengths, *more
 
     def _targets_that_count(self, batch: Batch, target_lengths: Tensor, width: int) -> Tensor | None:
-        """`[batch, width]`, or None if all do."""
+        """Which targets the loss counts, `[batch, width]`, or None if it counts all."""
         mask = None
         if options.multi_turn(self.cfg)["mask_user_on_loss"]:
             if batch.get("agent_mask") is None:
@@ -252,34 +252,35 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
             state, text_tokens, *args, **kwargs
         )
         if self._dialogue and self._dialogue.user_channel is not None:
-            heard = at_steps(self._dialogue.user_channel, state.audio_steps[:, None] - 1) * needs_audio[:, None, None]
+            user_input = at_steps(self._dialogue.user_channel, state.audio_steps[:, None] - 1)
+            user_input = user_input * needs_audio[:, None, None]
             # Guidance's unconditional half hears the user too, as it does in training.
-            inputs = inputs + heard.repeat(2 if state.config.use_cfg else 1, 1, 1)
+            inputs = inputs + user_input.repeat(2 if state.config.use_cfg else 1, 1, 1)
         return inputs, needs_context, needs_phoneme, needs_audio
 
     def _predict_audio_codes(self, state: Any) -> tuple[Tensor, Tensor]:
-        sampled, likeliest = super()._predict_audio_codes(state)
+        sampled, greedy = super()._predict_audio_codes(state)
         dialogue = self._dialogue
         if not dialogue or dialogue.silence is None or state.gt_audio_embeddings is not None:
-            return sampled, likeliest
-        step = state.audio_steps - 1  # Stock has counted the step in hand already.
+            return sampled, greedy
+        step = state.audio_steps - 1  # Stock has counted the current step already.
         if dialogue.replies:
-            return dialogue.replies.next_codes(step, state.finished, sampled, likeliest)
+            return dialogue.replies.next_codes(step, state.finished, sampled, greedy)
         # A model that never learnt to end its turns is silenced wherever the mask is false.
         waiting = at_steps(~dialogue.batch["agent_mask"].bool(), step[:, None])
         waiting = waiting & (step < dialogue.batch["text_lens"])[:, None]
-        return torch.where(waiting, dialogue.silence, sampled), torch.where(waiting, dialogue.silence, likeliest)
+        return torch.where(waiting, dialogue.silence, sampled), torch.where(waiting, dialogue.silence, greedy)
 
     @contextmanager
     def _conditioned_on_user(self, batch: Batch, steps: int | None = None) -> Iterator[Batch]:
-        """`steps`, if known, is how far the user is heard."""
+        """Set `_dialogue` for `batch`. `steps` is the length of the user's channel, if it is known without a sync."""
         if UNCACHED_CONTEXT in batch:
             batch = with_all_contexts(self, batch)
         dialogue = self._dialogue
         # Validation generates from a copy of its batch, whose user is encoded already.
         if self._is_multi_turn and not (dialogue and dialogue.batch["text"] is batch["text"]):
-            heard = user_channel(self, batch, steps) if options.conditions_on_user_speech(self.cfg) else None
-            dialogue = _Dialogue(batch, heard)
+            user_input = user_channel(self, batch, steps) if options.conditions_on_user_speech(self.cfg) else None
+            dialogue = _Dialogue(batch, user_input)
         with overridden(self, "_dialogue", dialogue):
             yield batch
 

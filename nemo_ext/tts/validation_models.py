@@ -1,4 +1,4 @@
-"""Loading the models that judge generated speech, on the host."""
+"""Loading the ASR, speaker and UTMOS models that score generated speech in validation, on the CPU."""
 
 import tarfile
 from pathlib import Path
@@ -16,7 +16,7 @@ from nemo_ext.tts.options import Config, eval_model_sources
 def load_validation_models(config: Config, trainer: Trainer | None = None) -> dict[str, Any]:
     """What stock's `__init__` would load for `config`, in the same order, under stock's attribute names.
 
-    Given a `trainer`, every rank must call this. They take turns, since NeMo takes a half-downloaded file for whole.
+    Given a `trainer`, every rank must call this. They take turns, since NeMo would open a half-downloaded file.
     """
     if trainer is None or trainer.world_size == 1:
         return _load(config)

@@ -82,10 +82,6 @@ def test_unloadable_audio_names_its_line_and_leaves_no_output(nemo_ext, corpus, 
     assert list(tmp_path.iterdir()) == [manifest]
 
 
-def test_the_output_may_not_replace_an_input(nemo_ext, corpus):
-    assert "would replace an input" in nemo_ext("stats", corpus, "--config", RECIPE, "-o", corpus, status=2)
-
-
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
@@ -200,7 +196,7 @@ def test_the_recipes_own_speech_passes_its_filters(nemo_ext, sets, tmp_path, use
     assert nemo_ext("stats", "--config", recipe_with(tmp_path, train_ds)).startswith("# 3 utterances")
 
 
-@pytest.mark.parametrize("output", ["a.wav", "a hard link.wav", "a.txt", "base.yaml"])
+@pytest.mark.parametrize("output", ["a.wav", "a hard link.wav", "a.txt", "m.json", "base.yaml"])
 def test_the_output_may_not_replace_anything_that_is_read(nemo_ext, corpus, tmp_path, monkeypatch, output):
     monkeypatch.chdir(tmp_path)
     os.link(shutil.copy(next(read_manifest(corpus)).audio, "a.wav"), "a hard link.wav")

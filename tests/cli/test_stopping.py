@@ -64,9 +64,8 @@ def test_a_stopped_command_leaves_the_old_output_or_the_new_one(folder, command)
     def forks(output, suffix):
         if output.parent != folder:
             return
-        repeats = (
-            1 if suffix == ".png" else 3
-        )  # three commands draw by the same slow code, each stopped at other points
+        # Three commands draw with the same slow code, and each is stopped at other points.
+        repeats = 1 if suffix == ".png" else 3
         stops = [
             (128 + each, signal_at(rng.randint(1, CALLS[suffix] * (4 if "convert" in command else 1)), each))
             for each in SIGNALS * repeats

@@ -154,7 +154,9 @@ def test_a_large_recipe_keeps_the_meaning_of_its_interpolations(tmp_path):
 
 
 @pytest.mark.parametrize("defaults", ["", "defaults: [_self_]\n"])
-@pytest.mark.parametrize(("override", "labels"), [("model.labels=[7]", [7]), ("~model.labels", None)])
+@pytest.mark.parametrize(
+    ("override", "labels"), [("model.labels=[7]", [7]), ("+model.labels=[7]", [7]), ("~model.labels", None)]
+)
 def test_a_long_list_can_be_replaced_or_deleted(tmp_path, defaults, override, labels):
     assert model_of(tmp_path, f"{defaults}model: {{labels: {list(range(21))}}}", override).get("labels") == labels
 

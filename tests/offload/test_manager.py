@@ -193,9 +193,9 @@ def test_failing_to_pin_warns_once_and_carries_on(device):
     network = small_network()
     with (
         mock.patch.object(torch.Tensor, "pin_memory", side_effect=RuntimeError("no lockable memory")),
-        pytest.warns(UserWarning, match="could not pin host memory for the judge.*no lockable memory") as caught,
+        pytest.warns(UserWarning, match="could not pin host memory for the ASR model.*no lockable memory") as caught,
     ):
-        offloaded = OffloadedModule(network, device, name="the judge")
+        offloaded = OffloadedModule(network, device, name="the ASR model")
     offloaded.upload()
     assert len(caught) == 1
     assert not offloaded.pinned
@@ -208,11 +208,11 @@ def test_failing_to_pin_warns_once_and_carries_on(device):
 def test_a_module_that_does_not_fit_stays_whole_on_the_host_and_is_named(device):
     network = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(4)))
     expected = copy.deepcopy(network)
-    offloaded = OffloadedModule(network, device, name="the judge")
+    offloaded = OffloadedModule(network, device, name="the ASR model")
     before = live_bytes(device)
     with room_for(device, 40 * MIB), pytest.raises(torch.cuda.OutOfMemoryError) as caught:
         offloaded.upload()
-    assert f"the judge (64.0 MiB) does not fit on {device}" in str(caught.value)
+    assert f"the ASR model (64.0 MiB) does not fit on {device}" in str(caught.value)
     assert live_bytes(device) == before
     assert devices_of(network) == {torch.device("cpu")}
     offloaded.upload()

@@ -13,7 +13,6 @@ from nemo.collections.tts.models.easy_magpietts_inference import EasyMagpieTTSIn
 from nemo_ext import ExactEvaluation
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.errors import InputError
-from nemo_ext.tts import options
 from nemo_ext.tts.batches import needs_codec
 from nemo_ext.tts.conversation_dataset import ConversationDataset
 from nemo_ext.tts.user_audio import with_all_contexts
@@ -97,7 +96,7 @@ def test_only_rows_with_a_context_have_a_speaker_similarity(tmp_path, kind):
     assert ("val/cer" in metrics, "val/ssim" in metrics) == (True, False)
 
 
-def train_with_resident_judges(world_size, folder):
+def train_with_resident_validation_models(world_size, folder):
     model = build_model(Ours, run_val_inference=True, offload={"validation_models": False}, **MULTI_TURN)
     trainer = make_trainer(folder, strategy="ddp_find_unused_parameters_true", devices=world_size, max_epochs=2)
     validation = with_contexts(8, 8)
@@ -108,8 +107,8 @@ def train_with_resident_judges(world_size, folder):
 
 
 @pytest.mark.slow
-def test_two_ranks_train_on_after_a_convolutional_judge_and_share_the_one_ranks_similarity(tmp_path):
-    results = on_ranks(2, train_with_resident_judges, tmp_path)
+def test_two_ranks_train_on_after_a_convolutional_asr_model_and_share_the_one_ranks_similarity(tmp_path):
+    results = on_ranks(2, train_with_resident_validation_models, tmp_path)
     scores = [json.loads(path.read_text())["ssim"] for path in tmp_path.glob("val_audios/rank0*.json")]
     assert list(results) == [(4, pytest.approx(np.mean(scores), abs=1e-6))] * 2
 
@@ -126,7 +125,7 @@ def test_the_documented_way_to_load_with_another_codec_path_keeps_the_user(tmp_p
     assert unheard != heard == model.training_step(with_user_turns(make_batch()), 0)
 
 
-@pytest.mark.parametrize("key", [*options.NOT_IMPLEMENTED_IN_RECIPES, "cas_encoder_n_layers"])
+@pytest.mark.parametrize("key", ["activation_checkpointing", "cas_encoder_n_layers"])
 def test_a_recipe_is_refused_for_an_option_that_would_be_ignored(key):
     with pytest.raises(InputError, match=rf"model\.{key}: .*not implemented"):
         build_model(Ours, **{key: 2})

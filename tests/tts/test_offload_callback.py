@@ -23,8 +23,8 @@ MODULES = "nemo.collections.asr.modules."
 
 
 def held_transducer(device):
-    listener = build_model(run_val_inference=True)._eval_asr_model.cfg
-    config = {key: listener[key] for key in ("sample_rate", "labels", "preprocessor", "encoder")} | {
+    asr_config = build_model(run_val_inference=True)._eval_asr_model.cfg
+    config = {key: asr_config[key] for key in ("sample_rate", "labels", "preprocessor", "encoder")} | {
         "model_defaults": {"enc_hidden": 16, "pred_hidden": 8},
         "decoder": {"_target_": MODULES + "RNNTDecoder", "prednet": {"pred_hidden": 8, "pred_rnn_layers": 1}},
         "joint": {"_target_": MODULES + "RNNTJoint", "jointnet": {"joint_hidden": 8, "activation": "relu"}},
@@ -53,13 +53,13 @@ def test_a_held_transducer_captures_no_graphs_and_gets_them_back_afterwards(devi
 @pytest.mark.cuda
 def test_a_transducer_hears_the_same_after_its_weights_have_moved():
     transducer, offloader = held_transducer(torch.device("cuda", 0))
-    (held,), audio, heard, rubble = offloader.validation_models, [torch.randn(SAMPLE_RATE)] * 2, [], []
+    (held,), audio, heard, nan_fillers = offloader.validation_models, [torch.randn(SAMPLE_RATE)] * 2, [], []
     for _ in range(3):
         held.upload()
         heard.append([hypothesis.text for hypothesis in transducer.transcribe(audio, verbose=False)])
         assert transducer.decoding.decoding.decoding_computer.state is None  # It captured no graph.
         held.evict()
-        rubble += [torch.full_like(weight, torch.nan, device="cuda") for weight in transducer.parameters()]
+        nan_fillers += [torch.full_like(weight, torch.nan, device="cuda") for weight in transducer.parameters()]
     assert all(heard[0])
     assert heard == [heard[0]] * 3
 
@@ -135,12 +135,12 @@ def test_the_reference_models_frozen_parts_leave_and_its_codec_comes_back_for_a_
 
 def test_the_callback_scores_with_the_models_that_eval_models_names(tmp_path):
     model = build_model(run_val_inference=True)
-    judge = model._eval_asr_model
-    judge.decoder.decoder_layers[0].bias.data[1] = 100  # It hears one "a".
-    judge.save_to(str(tmp_path / "judge.nemo"))
+    asr = model._eval_asr_model
+    asr.decoder.decoder_layers[0].bias.data[1] = 100  # It hears one "a".
+    asr.save_to(str(tmp_path / "asr.nemo"))
     model = build_model(
         run_val_inference=True,
-        eval_models={"asr": str(tmp_path / "judge.nemo"), "speaker": str(assets() / "speaker.nemo")},
+        eval_models={"asr": str(tmp_path / "asr.nemo"), "speaker": str(assets() / "speaker.nemo")},
     )
     make_trainer(tmp_path, callbacks=[OffloadAuxiliaryModels()]).validate(model, loader([make_batch()]), verbose=False)
     assert json.loads((tmp_path / "val_audios/rank0_batch0_idx0_metrics.json").read_text())["pred_transcript"] == "a"

@@ -1,4 +1,5 @@
 import inspect
+import re
 import subprocess
 import sys
 
@@ -35,10 +36,16 @@ def test_a_batch_needs_the_codec_for_missing_codes_or_a_user_turn_that_is_listen
     assert needs_codec(batch, config) is expected
 
 
-@pytest.mark.parametrize("key", options.NOT_IMPLEMENTED + options.SINGLE_TURN_ONLY)
+@pytest.mark.parametrize("key", ["use_user_speaking_token", "phoneme_tokenizer", "phoneme_as_text_prob"])
 def test_an_option_that_is_not_implemented_is_refused_by_name(key):
     with pytest.raises(InputError, match=rf"model\.{key}: .*not implemented"):
         build_model(Ours, **MULTI_TURN, **{key: 1})
+
+
+def test_no_option_that_is_refused_as_unknown_is_one_that_this_nemos_model_reads():
+    source = inspect.getsource(Stock) + inspect.getsource(Stock.__base__)
+    refused = options.NOT_IMPLEMENTED + options.NOT_IMPLEMENTED_IN_RECIPES
+    assert not set(refused) & set(re.findall(r"\w+", source))
 
 
 def test_those_options_are_accepted_when_they_are_off():

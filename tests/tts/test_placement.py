@@ -28,7 +28,7 @@ from tests.support.tiny_emtts import (
 )
 from tests.support.tiny_emtts_on_device import Witness, auxiliary_models, on_device, trainer_on
 
-NOTHING, CODEC, JUDGES = set(), {"codec"}, {"asr", "speaker"}
+NOTHING, CODEC, VALIDATION_MODELS = set(), {"codec"}, {"asr", "speaker"}
 pytestmark = pytest.mark.slow
 
 
@@ -60,15 +60,17 @@ def watch(model, device, folder, *epochs, validate=False, callbacks=(), **option
     return witness
 
 
-def with_judges(kind=Ours, **options):
+def with_validation_models(kind=Ours, **options):
     return build_model(kind, run_val_inference=True, generated_steps=4, **options)
 
 
 @on_second_device
 def test_validation_models_are_on_the_device_only_during_validation(device, tmp_path):
-    witness = watch(with_judges(), device, tmp_path, [cached()], [cached()], validate=True, num_sanity_val_steps=1)
+    witness = watch(
+        with_validation_models(), device, tmp_path, [cached()], [cached()], validate=True, num_sanity_val_steps=1
+    )
     assert witness.training == [NOTHING] * 2
-    assert witness.validation == [CODEC | JUDGES] * 3
+    assert witness.validation == [CODEC | VALIDATION_MODELS] * 3
 
 
 @on_second_device
@@ -80,9 +82,9 @@ def test_validation_models_come_for_a_test_run_too(device, tmp_path):
         def on_test_end(self):
             self.left_on_device = on_device(self)
 
-    model, witness = with_judges(Tested), Witness()
+    model, witness = with_validation_models(Tested), Witness()
     trainer_on(device, tmp_path, callbacks=[witness]).test(model, loader([cached()]), verbose=False)
-    assert witness.validation == [CODEC | JUDGES]
+    assert witness.validation == [CODEC | VALIDATION_MODELS]
     assert model.left_on_device == NOTHING
 
 
@@ -176,13 +178,13 @@ def test_a_codec_that_was_built_on_the_device_leaves_before_the_first_step(devic
     assert watch(build_model(Ours).to(device), device, tmp_path, [cached()]).training == [NOTHING]
 
 
-@pytest.mark.parametrize(("switch", "stays"), [("codec", CODEC), ("validation_models", JUDGES)])
+@pytest.mark.parametrize(("switch", "stays"), [("codec", CODEC), ("validation_models", VALIDATION_MODELS)])
 @on_second_device
 def test_each_part_has_its_own_switch(device, tmp_path, switch, stays):
     for model, callbacks in (
-        (with_judges(offload={switch: False}), []),
-        (with_judges(Stock, offload={switch: False}), [OffloadAuxiliaryModels()]),
-        (with_judges(Stock), [OffloadAuxiliaryModels(**{switch: False})]),
+        (with_validation_models(offload={switch: False}), []),
+        (with_validation_models(Stock, offload={switch: False}), [OffloadAuxiliaryModels()]),
+        (with_validation_models(Stock), [OffloadAuxiliaryModels(**{switch: False})]),
     ):
         assert watch(model, device, tmp_path, [cached()], callbacks=callbacks).training == [stays]
 
@@ -192,24 +194,24 @@ def test_the_environment_variable_offloads_a_stock_model(device, tmp_path):
     listing = tmp_path / "callbacks.yaml"
     listing.write_text("- _target_: nemo.collections.ext.OffloadAuxiliaryModels\n")
     with mock.patch.dict(os.environ, NEMO_EXT_CALLBACKS=str(listing)):
-        witness = watch(with_judges(Stock), device, tmp_path, [cached(), raw()], validate=True)
+        witness = watch(with_validation_models(Stock), device, tmp_path, [cached(), raw()], validate=True)
     assert witness.training == [NOTHING, CODEC]
-    assert witness.validation == [CODEC | JUDGES]
+    assert witness.validation == [CODEC | VALIDATION_MODELS]
 
 
 @on_second_device
 def test_the_subclass_and_two_callbacks_do_the_work_once(device, tmp_path):
     callbacks = [OffloadAuxiliaryModels(), OffloadAuxiliaryModels()]
     with nemo_log() as lines:
-        witness = watch(with_judges(), device, tmp_path, [cached()], validate=True, callbacks=callbacks)
-    assert (witness.training, witness.validation) == ([NOTHING], [CODEC | JUDGES])
+        witness = watch(with_validation_models(), device, tmp_path, [cached()], validate=True, callbacks=callbacks)
+    assert (witness.training, witness.validation) == ([NOTHING], [CODEC | VALIDATION_MODELS])
     assert sum(line.startswith("Offloading") for line in lines) == 1
 
 
 @on_second_device
 def test_each_epoch_logs_the_memory_freed_and_the_moves(device, tmp_path):
     with nemo_log() as lines:
-        watch(with_judges(), device, tmp_path, [cached()], [raw()], validate=True)
+        watch(with_validation_models(), device, tmp_path, [cached()], [raw()], validate=True)
     first, second = (line for line in lines if line.startswith("Offloading"))
     assert "epoch 0" in first and "freed (the codec, the ASR model, the speaker model); 3 uploads" in first
     assert "epoch 1" in second and "freed (the ASR model, the speaker model); 3 uploads" in second
@@ -222,7 +224,7 @@ def test_on_the_cpu_it_does_nothing_and_says_so(tmp_path):
 
     inspector = Inspector()
     with nemo_log() as lines:
-        make_trainer(tmp_path, callbacks=[inspector]).fit(with_judges(), loader([cached()]))
+        make_trainer(tmp_path, callbacks=[inspector]).fit(with_validation_models(), loader([cached()]))
     assert {"_codec_model", "_eval_asr_model"} <= inspector.children
     assert [line for line in lines if line.startswith("Offloading")] == [
         "Offloading does nothing: this run is on the CPU, so there is no device memory to free."
@@ -239,14 +241,14 @@ def test_train_mode_and_bf16_true_reach_neither_the_codec_nor_the_validation_mod
             self.dtypes = {weight.dtype for weight in parts.parameters()}
 
     inspector = Inspector()
-    witness = watch(with_judges(), device, tmp_path, [raw()], callbacks=[inspector], precision="bf16-true")
+    witness = watch(with_validation_models(), device, tmp_path, [raw()], callbacks=[inspector], precision="bf16-true")
     assert witness.codec_runs == [(0, device, device)]
     assert (inspector.in_train_mode, inspector.dtypes) == ([], {torch.float32})
 
 
 @on_second_device
 def test_weights_can_be_loaded_after_trainer_validate(device, tmp_path):
-    model = with_judges(Stock)
+    model = with_validation_models(Stock)
     trainer = trainer_on(device, tmp_path, callbacks=[OffloadAuxiliaryModels()])
     (metrics,) = trainer.validate(model, loader([cached()]), verbose=False)
     assert {"val/cer", "val/ssim"} <= set(metrics)
@@ -257,12 +259,12 @@ def test_weights_can_be_loaded_after_trainer_validate(device, tmp_path):
 
 @on_second_device
 def test_one_model_validates_trains_and_validates_again_with_one_trainer(device, tmp_path):
-    model, witness, batches = with_judges(), Witness(), loader([cached()])
+    model, witness, batches = with_validation_models(), Witness(), loader([cached()])
     trainer = trainer_on(device, tmp_path, callbacks=[witness])
     trainer.validate(model, batches, verbose=False)
     trainer.fit(model, batches)
     trainer.validate(model, batches, verbose=False)
-    assert (witness.training, witness.validation) == ([NOTHING], [CODEC | JUDGES] * 2)
+    assert (witness.training, witness.validation) == ([NOTHING], [CODEC | VALIDATION_MODELS] * 2)
     assert all({"val/cer", "val/ssim"} <= set(metrics) for metrics in witness.metrics)
 
 
@@ -284,7 +286,7 @@ def test_a_run_leaves_a_stock_model_whole_and_nothing_on_the_device(device, tmp_
         def on_validation_batch_end(self, *_):
             raise ZeroDivisionError
 
-    model = with_judges(Stock)
+    model = with_validation_models(Stock)
     children = dict(model.named_children())
     callbacks = [OffloadAuxiliaryModels(), *([Failure()] if fails else [])]
     with pytest.raises(ZeroDivisionError) if fails else nullcontext():
@@ -292,7 +294,7 @@ def test_a_run_leaves_a_stock_model_whole_and_nothing_on_the_device(device, tmp_
     assert on_device(model) == NOTHING
     assert dict(model.named_children()) == children
     assert "encode" not in vars(model._codec_model)
-    assert on_device(model.to(device)) == CODEC | JUDGES
+    assert on_device(model.to(device)) == CODEC | VALIDATION_MODELS
 
 
 @on_second_device
@@ -312,7 +314,7 @@ def test_do_tts_equals_stocks_during_and_after_a_run(device, tmp_path):
 
     speech = {}
     for kind in (Stock, Ours):
-        model, speaker = with_judges(kind), Speaker()
+        model, speaker = with_validation_models(kind), Speaker()
         watch(model, device, tmp_path, [cached()], callbacks=[speaker])
         speech[kind] = [*speaker.speech, speak(model.to(device))]
     torch.testing.assert_close(speech[Ours], speech[Stock])
@@ -324,11 +326,16 @@ def test_a_resumed_run_starts_offloaded_and_continues_as_stocks_does(device, tmp
     runs = {}
     for kind in (Stock, Ours):
         first = trainer_on(device, tmp_path)
-        first.fit(with_judges(kind), loader([raw(), cached()]))
+        first.fit(with_validation_models(kind), loader([raw(), cached()]))
         first.save_checkpoint(tmp_path / "last.ckpt")
         runs[kind] = witness = Witness()
         second = trainer_on(device, tmp_path, max_epochs=2, num_sanity_val_steps=1, callbacks=[witness])
-        second.fit(with_judges(kind), loader([cached(), raw()]), loader([cached()]), ckpt_path=tmp_path / "last.ckpt")
+        second.fit(
+            with_validation_models(kind),
+            loader([cached(), raw()]),
+            loader([cached()]),
+            ckpt_path=tmp_path / "last.ckpt",
+        )
     assert runs[Ours].training == [NOTHING, CODEC]
     torch.testing.assert_close(runs[Ours].losses, runs[Stock].losses, rtol=1e-5, atol=0)
     assert set(runs[Ours].metrics[-1]) == set(runs[Stock].metrics[-1]) >= {"val/cer", "val/ssim"}
@@ -345,7 +352,7 @@ class Scorer(torch.nn.Linear):
 
 @on_second_device
 def test_utmos_runs_on_this_ranks_device_and_leaves_afterwards(device, tmp_path):
-    scorer, model = Scorer(256, 256), with_judges(Stock)
+    scorer, model = Scorer(256, 256), with_validation_models(Stock)
     model.use_utmos = True
     model._utmos_calculator = SimpleNamespace(
         model=scorer, process_directory=lambda _, val_list, **__: scorer.predict(val_list=val_list)
@@ -368,7 +375,7 @@ def test_a_training_step_that_runs_the_asr_model_is_told_which_switch_to_turn(de
             self._eval_asr_model.transcribe([torch.zeros(1600)], verbose=False)
 
     with pytest.raises(InputError, match=r"ran the ASR model.*model\.offload\.validation_models=false"):
-        watch(with_judges(Listens), device, tmp_path, [cached()], callbacks=[OffloadAuxiliaryModels()])
+        watch(with_validation_models(Listens), device, tmp_path, [cached()], callbacks=[OffloadAuxiliaryModels()])
 
 
 @on_second_device

@@ -72,7 +72,7 @@ def test_convert_refuses_to_make_a_stock_model_of_a_multi_turn_one(tmp_path):
     assert not (tmp_path / "stock.nemo").exists()
 
 
-def test_converting_to_stock_does_not_swap_the_judges_silently():
+def test_converting_to_stock_does_not_swap_the_validation_models_silently():
     config = {
         "target": "nemo.collections.ext.OffloadedEasyMagpieTTSModel",
         "run_val_inference": True,

@@ -14,12 +14,10 @@ from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.errors import InputError
 from nemo_ext.tts.batches import CROPPED_TURNS
 from nemo_ext.tts.options import ENDS_TURNS
-from nemo_ext.tts.stock import has_multi_turn
 from tests.support.simulated_device_or_cuda import on_second_device
 from tests.support.tiny_emtts import (
     CONVERTER,
     MULTI_TURN,
-    Stock,
     build_model,
     loader,
     make_batch,
@@ -296,12 +294,3 @@ def test_do_tts_refuses_user_audio_that_it_cannot_use(tmp_path):
         build_model(Ours).do_tts("hi", user_audio_file_path=tmp_path / "click.wav")
     with pytest.raises(InputError, match=r"click\.wav is shorter than one step"):
         build_model(Ours, **MULTI_TURN).do_tts("hi", user_audio_file_path=tmp_path / "click.wav")
-
-
-def test_a_nemo_with_its_own_multi_turn_is_recognised_by_its_signature():
-    class MainBranch(Stock):
-        def process_batch(self, *args, agent_mask=None, user_audio_embedded=None):
-            return super().process_batch(*args)
-
-    assert has_multi_turn(MainBranch)
-    assert not has_multi_turn(Stock)

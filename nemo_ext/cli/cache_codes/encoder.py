@@ -1,7 +1,7 @@
 """Encoding recordings in batches, to the codes that each would get alone.
 
-A codec's convolutions reflect at the end of the batch, so a recording that is padded to a longer one's length ends in
-other codes. Only recordings of the same number of frames share a batch.
+A codec's convolutions use reflection padding at the end of the batch, so padding a recording to a longer one's length
+changes its last codes. Only recordings of the same number of frames share a batch.
 """
 
 from collections import defaultdict
@@ -24,9 +24,9 @@ from nemo_ext.tts.conversations import USER_CODE_SPANS, USER_CODES, Span
 from nemo_ext.tts.stock import AudioCodecModel
 
 _GPU_BATCH_SECONDS = 100
-_BATCHES_WAITING = 30  # The most audio that waits for others of its length.
+_BATCHES_WAITING = 30  # At most this many batches of audio wait for recordings of the same length.
 _READERS = 4
-_FEW_FRAMES = 16  # Enough for any codec to reflect.
+_FEW_FRAMES = 16  # Enough for any codec's reflection padding.
 
 _Key = tuple[int, str | Span]  # An entry's place in its shard, and a field or a user's turn.
 
@@ -39,7 +39,7 @@ class Encoder:
         self._codec.to(device)
         self._rate, self._frame = self._codec.sample_rate, self._codec.samples_per_frame
         if batch_duration is None:
-            # A batch rounds in another way, which now and then moves a code. A CPU gains too little to be worth that.
+            # Batching changes the rounding, which now and then changes a code. On a CPU it gains too little for that.
             batch_duration = 0 if device.type == "cpu" else _GPU_BATCH_SECONDS
         self._batch_frames = batch_duration * self._rate // self._frame
         self._volume_norm = volume_norm

@@ -21,16 +21,15 @@ from nemo_ext.cli.audio import with_readable_audio
 from nemo_ext.cli.cache_codes.output import FIELDS
 from nemo_ext.errors import InputError
 from nemo_ext.files import from_home
+from nemo_ext.quiet_nemo import explained
 from nemo_ext.training.manifests.manifest import Utterance
 from nemo_ext.training.manifests.shards import name_of
 from nemo_ext.tts.codec_record import CODEC_FIELD
 from nemo_ext.tts.conversations import USER_CODE_SPANS, Span, agent_audio, turns_of, user_turns
 from nemo_ext.tts.stock import check_speaker_format, normalize_volume
 
-_CUT_KEYS = (
-    "tokenizer_names",
-    "validation_status",
-)  # NeMo reads these from the cut, and the rest from its supervision.
+# NeMo reads these from the cut, and the rest from its supervision.
+_CUT_KEYS = ("tokenizer_names", "validation_status")
 
 
 @dataclass
@@ -49,7 +48,7 @@ class CutEntry:
         if not cut.supervisions:
             raise InputError(f"cut {cut.id} has no supervision; give it its text and speaker.")
         _refuse_lost_context(cut)
-        turns_of(cut, "agent")  # Refuses a speaker that training would.
+        turns_of(cut, "agent")  # Raises on a speaker name that training would refuse.
         self._cut, self._bare = cut, _without_data(cut)
         recordings = (value for value in (cut.recording, *(cut.custom or {}).values()) if isinstance(value, Recording))
         sources = [source.source for recording in recordings for source in recording.sources]
@@ -57,17 +56,11 @@ class CutEntry:
 
     def load(self, rate: int, samples_per_frame: int, volume_norm: bool) -> Audio:
         cut = self._cut
-        try:
+        with explained(f"cut {name_of(cut)}: cannot load its audio", "repair or remove it"):
             whole = {"target_codes": agent_audio(cut, rate)}
             if cut.has_custom("context_audio"):
                 whole["context_codes"] = cut.context_audio.resample(rate).load_audio().mean(axis=0)
             turns = user_turns(cut, rate, shortest=samples_per_frame, volume_norm=volume_norm)
-        except InputError:
-            raise
-        except Exception as error:  # Each of lhotse's audio backends raises its own.
-            raise InputError(
-                f"cut {name_of(cut)}: cannot load its audio ({brief(error)}); mend or remove it."
-            ) from None
         _check_samples([*whole.values(), *turns.values()], f"cut {name_of(cut)}")
         return Audio(self._bare, _as_encoded(whole, samples_per_frame, volume_norm), turns)
 
@@ -102,38 +95,34 @@ class ManifestEntry:
             speaker = f"| Language:{tag} Dataset:{dataset} Speaker:{speaker or 'unknown'} |"
         custom = {"lang": language} | {key: extra.pop(key) for key in _CUT_KEYS if key in extra}
         recording = Recording.from_file(utterance.audio, self._id)
-        said = SupervisionSegment(
+        supervision = SupervisionSegment(
             self._id, self._id, 0, duration, text=utterance.text, language=language, speaker=speaker, custom=extra
         )
         return _without_data(
-            MonoCut(self._id, utterance.offset, duration, 0, [said], recording=recording, custom=custom)
+            MonoCut(self._id, utterance.offset, duration, 0, [supervision], recording=recording, custom=custom)
         )
 
 
 Entry = CutEntry | ManifestEntry
 
 
-def brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
-
-
 def _refuse_lost_context(cut: Any) -> None:
-    """A cut that speaks of a context must have its audio."""
+    """A cut that refers to a context must have its audio, or the context would be silently dropped."""
     if cut.has_custom("context_audio"):
         return
-    signs = [name for name in ("context_codes", "context_recording") if cut.has_custom(name)]
-    for said in cut.supervisions:
-        if said.has_custom("context_recording_id") and not said.has_custom("context_text"):
-            signs.append("context_recording_id")
-    if signs:
+    references = [name for name in ("context_codes", "context_recording") if cut.has_custom(name)]
+    for supervision in cut.supervisions:
+        if supervision.has_custom("context_recording_id") and not supervision.has_custom("context_text"):
+            references.append("context_recording_id")
+    if references:
         raise InputError(
-            f"cut {name_of(cut)} has {signs[0]}, but no context_audio to encode; add that field or its folder, or "
-            f"drop {signs[0]}."
+            f"cut {name_of(cut)} has {references[0]}, but no context_audio to encode; add that field or its folder, or "
+            f"drop {references[0]}."
         )
 
 
 def _without_data(cut: Any) -> Cut:
-    """Shar starts every cut at 0, so only one that does already can go on naming its audio files."""
+    """A copy without in-memory data or old codes. Shar starts every cut at 0, so a later one loses its audio paths."""
 
     def stays(value: Any) -> bool:
         return not hasattr(value, "is_in_memory") or (cut.start == 0 and not value.is_in_memory)
@@ -161,7 +150,7 @@ def _context_of(utterance: Utterance, folder: Path) -> Utterance | None:
 
 
 def _seconds(utterance: Utterance, key: str) -> float:
-    """0 if it is not given. As a duration, that reads to the end."""
+    """The value of `key`, or 0 if it is absent. A duration of 0 reads to the end."""
     value = utterance.extra.get(key) or 0
     with suppress(TypeError, ValueError):
         if 0 <= float(value) < math.inf:
@@ -172,7 +161,7 @@ def _seconds(utterance: Utterance, key: str) -> float:
 def _loaded_as_in_shar(utterance: Utterance, rate: int) -> np.ndarray:
     """NeMo's converter cuts the segment out at the file's own rate, and its loader then resamples that with lhotse."""
     (utterance,) = with_readable_audio([utterance])
-    try:
+    with explained(f"{utterance.origin}: cannot load {utterance.audio}", "repair or remove it"):
         recording = Recording.from_file(utterance.audio)
         rest = recording.duration - utterance.offset
         samples = recording.load_audio(offset=utterance.offset, duration=min(utterance.duration or rest, rest))
@@ -180,15 +169,13 @@ def _loaded_as_in_shar(utterance: Utterance, rate: int) -> np.ndarray:
             segment = io.BytesIO()
             soundfile.write(segment, samples.T, recording.sampling_rate, format="WAV", subtype="FLOAT")
             samples = Recording.from_bytes(segment.getvalue(), recording.id).resample(rate).load_audio()
-    except Exception as error:  # Each of lhotse's audio backends raises its own.
-        raise InputError(f"{utterance.origin}: cannot load {utterance.audio}: {brief(error)}.") from None
     _check_samples([mono := samples.mean(axis=0)], f"{utterance.origin}: {utterance.audio}")
     return mono
 
 
 def _check_samples(recordings: list[np.ndarray], name: str) -> None:
     if not all(len(audio) and np.isfinite(audio).all() for audio in recordings):
-        raise InputError(f"{name} has no samples, or samples that are not finite; mend or remove it.")
+        raise InputError(f"{name} has no samples, or samples that are not finite; repair or remove it.")
 
 
 def _as_encoded(recordings: dict[str, np.ndarray], samples_per_frame: int, volume_norm: bool) -> dict[str, np.ndarray]:

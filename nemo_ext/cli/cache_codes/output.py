@@ -1,7 +1,7 @@
-"""A Shar folder that is written a whole shard at a time, and that a later run can carry on.
+"""A Shar folder that is written a whole shard at a time, and that a later run can resume.
 
 The folder's marker lists each file that we wrote, with its digest, and nothing else is ever replaced or deleted. While
-the cache is incomplete it also holds a folder, `unfinished`, which has the shard in hand and stops lhotse from reading.
+the cache is incomplete it also holds a folder, `unfinished`, for the shard being written. lhotse refuses such a Shar.
 """
 
 import fcntl
@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, TypeVar
 from nemo_ext.errors import InputError
 
 FIELDS = ("target_codes", "context_codes", "user_codes")
-# The one name that both readers pass over. lhotse takes any other stem for a field, and NeMo takes `cuts.*` for cuts.
+# The one name that both readers ignore. lhotse takes any other stem for a field, and NeMo takes `cuts.*` for cuts.
 MARKER = "cuts"
 _HEADER = b'{"written_by": "nemo-ext cache-codes"}\n'
 _UNFINISHED = "unfinished"
@@ -69,7 +69,7 @@ class _Marker:
 
 
 class SharOutput:
-    """Takes the shards in order."""
+    """Writes the shards in order, and keeps those that an earlier run wrote from the same input."""
 
     def __init__(self, folder: Path, marker: _Marker) -> None:
         self._folder, self._work, self._marker = folder, folder / _UNFINISHED, marker
@@ -79,7 +79,7 @@ class SharOutput:
             self._work.mkdir(exist_ok=True)
 
     def keep_next(self, receipt: str) -> bool:
-        """Pass over the next shard, if an earlier run wrote it from the same input."""
+        """Skip the next shard, if an earlier run wrote it from the same input."""
         is_same = self._marker.receipts.get(self._shards) == receipt
         finished = self._marker.finished_shards
         if finished is not None and not (is_same and self._shards < finished):
@@ -147,7 +147,7 @@ class SharOutput:
 
 
 def check_folder(folder: Path) -> None:
-    """Refuse now, before any work, a folder that is plainly not for us."""
+    """Refuse now, before any work, a folder that is neither empty nor an earlier output."""
     if "%" in str(folder):
         raise InputError(f"lhotse takes the % in {folder} for a pattern; give a folder without one.")
     if folder.exists() and not (folder / MARKER).is_file() and (not folder.is_dir() or any(folder.iterdir())):

@@ -44,10 +44,10 @@ def _respell_front_end(options: Options) -> list[str]:
     if options.get("nb_augmentation_prob") and not options.get("n_fft") and (taps := _window_samples(options)):
         options["n_fft"] = 1 << (taps - 1).bit_length()  # the default, which stock's narrowband cannot work out
     normalize = options.get("normalize")
-    is_searchable = isinstance(normalize, str | list | Mapping)  # stock looks for the two keys in whatever it is given
+    is_searchable = isinstance(normalize, str | list | Mapping)  # stock applies `in` to any value
     is_fixed = is_searchable and all(key in normalize for key in _FIXED_STATISTICS)  # type: ignore[operator]
     if normalize and not isinstance(normalize, Mapping) and (is_fixed or not is_searchable):
-        options["normalize"] = None  # as we read it
+        options["normalize"] = None  # our module ignores such a value
     crashes_stock = {
         "normalize": is_fixed and isinstance(normalize, Mapping),  # in any batch larger than one
         "window": options.get("window", "hann") not in _TAPERED_WINDOWS,

@@ -1,1 +1,1 @@
-"""The files that users give us: manifests, configs, recipes and `.nemo` archives."""
+"""Reading what the commands are given: recipes, `.nemo` archives, and the datasets that they name."""

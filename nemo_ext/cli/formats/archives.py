@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from nemo_ext.cli.formats.budget import off_the_clock, within_budget
+from nemo_ext.cli.formats.budget import timer_paused, within_budget
 from nemo_ext.config_files import LIMITS, parse_yaml
 from nemo_ext.errors import InputError
 from nemo_ext.files import from_home, open_binary
@@ -19,7 +19,7 @@ _ALWAYS_ALLOWED_BYTES = 256 << 20
 
 
 def is_archive(path: str | Path) -> bool:
-    """NeMo restores an archive whatever its name."""
+    """By its suffix or else its content, since NeMo restores an archive whatever its name."""
     if Path(path).suffix == ".nemo" or not from_home(path).is_file():  # a pipe can be read only once
         return Path(path).suffix == ".nemo"
     with open_binary(path) as stream:
@@ -33,10 +33,10 @@ def read_config(path: str | Path) -> dict[str, Any]:
 
 @contextmanager
 def open_archive(path: str | Path) -> Iterator[tarfile.TarFile]:
-    """An archive that is whole, and within its budget."""
+    """Open an archive, and refuse one that is damaged or unpacks to an implausible size."""
     try:
         with open_binary(path) as stream:
-            yield within_budget(lambda: _indexed(stream, from_home(path)), _vast(path))
+            yield within_budget(lambda: _indexed(stream, from_home(path)), _too_large(path))
     except tarfile.TarError as error:
         raise InputError(f"{path} is not a whole .nemo archive ({error}); check the path, or copy it again.") from None
 
@@ -56,13 +56,13 @@ def config_of(archive: tarfile.TarFile, path: str | Path) -> dict[str, Any]:
 
 
 def _indexed(stream: Any, path: Path) -> tarfile.TarFile:
-    room = max(_MAX_GROWTH * path.stat().st_size, _ALWAYS_ALLOWED_BYTES)
-    if isinstance(stream, gzip.GzipFile) and room > _ALWAYS_ALLOWED_BYTES:
+    bytes_left = max(_MAX_GROWTH * path.stat().st_size, _ALWAYS_ALLOWED_BYTES)
+    if isinstance(stream, gzip.GzipFile) and bytes_left > _ALWAYS_ALLOWED_BYTES:
         say(f"Checking {path}, which is compressed")
     for member in (archive := tarfile.TarFile(fileobj=stream)):
-        if (room := room - abs(member.size)) < 0:
-            raise InputError(_vast(path))
-        with off_the_clock():  # passing over weights takes gzip as long as they are
+        if (bytes_left := bytes_left - abs(member.size)) < 0:
+            raise InputError(_too_large(path))
+        with timer_paused():  # gzip must decompress the weights to skip them
             stream.seek(max(archive.offset - 1, stream.tell()))
     # tarfile takes a cut or damaged header for the end. A real end is zeros, and reading them checks gzip's CRC.
     has_more = any(chunk.strip(b"\0") for chunk in iter(lambda: stream.read(1 << 20), b""))
@@ -71,5 +71,5 @@ def _indexed(stream: Any, path: Path) -> tarfile.TarFile:
     return archive
 
 
-def _vast(path: str | Path) -> str:
-    return f"{path} unpacks to more than {_MAX_GROWTH} times its size, or has a vast index; check that it is a model."
+def _too_large(path: str | Path) -> str:
+    return f"{path} unpacks to more than {_MAX_GROWTH} times its size, or has a huge index; check that it is a model."

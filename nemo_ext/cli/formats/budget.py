@@ -14,14 +14,14 @@ from nemo_ext.errors import InputError
 
 Result = TypeVar("Result")
 
-_SECONDS = 2.0  # of this thread's CPU time, so a busy machine, a slow disk or a spinning thread pool spends none
+_SECONDS = 2.0  # of this thread's CPU time, so that a busy machine, a slow disk and other threads do not count
 _BYTES = 300 << 20
 _TICK_SECONDS = 0.05
 
 _deadline = math.inf
 
 
-class _Spent(BaseException):
+class _OutOfTime(BaseException):
     """Not an `Exception`, which OmegaConf would wrap at every level."""
 
 
@@ -36,11 +36,11 @@ def within_budget(work: Callable[[], Result], refusal: str, *, more_seconds: flo
     try:
         if sys.platform == "linux":
             mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-            most = min(each for each in (mapped + _BYTES + more_bytes, limits[0]) if each != resource.RLIM_INFINITY)
-            resource.setrlimit(resource.RLIMIT_AS, (most, limits[1]))
+            limit = min(each for each in (mapped + _BYTES + more_bytes, limits[0]) if each != resource.RLIM_INFINITY)
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limits[1]))
         signal.setitimer(signal.ITIMER_PROF, _TICK_SECONDS, _TICK_SECONDS)
         return work()
-    except (_Spent, MemoryError, RecursionError):
+    except (_OutOfTime, MemoryError, RecursionError):
         pass
     finally:
         _deadline = math.inf  # before any call, since Python runs signal handlers at calls
@@ -51,8 +51,8 @@ def within_budget(work: Callable[[], Result], refusal: str, *, more_seconds: flo
 
 
 @contextmanager
-def off_the_clock() -> Iterator[None]:
-    """Within a budget, for work that has a limit of its own."""
+def timer_paused() -> Iterator[None]:
+    """Inside `within_budget`, do not count the block's time. For work that another limit bounds."""
     global _deadline
     left, _deadline = _deadline - time.thread_time(), math.inf
     try:
@@ -63,4 +63,4 @@ def off_the_clock() -> Iterator[None]:
 
 def _tick(*_: object) -> None:
     if time.thread_time() > _deadline:
-        raise _Spent
+        raise _OutOfTime

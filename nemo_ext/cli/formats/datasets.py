@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from nemo_ext.cli.formats.recipes import section
 from nemo_ext.errors import InputError
-from nemo_ext.files import expand_paths, from_home, is_remote
+from nemo_ext.files import SHAR_CUTS, expand_paths, from_home, is_remote
 from nemo_ext.training.manifests.json_lines import read_entries
 from nemo_ext.training.manifests.manifest import Utterance, read_manifest
 
@@ -21,13 +21,12 @@ _SOURCE_KEYS = (
     *("manifest_filepath", "is_tarred", "tarred_audio_filepaths", "shard_manifests", "hf_data_cfg"),
     *("is_concat", "is_code_switched", "bucketing_batch_size", "bucketing_weights", "max_open_streams"),
 )
-_CUTS = "cuts.*jsonl*"
 _NUMBERS = {"min_duration": float, "max_duration": float, "batch_size": int, "num_workers": int}
 
 
 @dataclass(frozen=True)
 class Speech:
-    """A dataset section, and the plain manifests that it comes down to. With none, only NeMo's loader can read it."""
+    """A dataset section. `manifests` is empty unless they are plain local files, which we can read without NeMo."""
 
     train_ds: dict[str, Any]
     manifests: list[str]
@@ -47,7 +46,7 @@ class Speech:
 
     def shar_folders(self) -> list[Path]:
         names = _strings([self.train_ds.get("shar_path"), self.train_ds.get("input_cfg")])
-        return [Path(name) for name in names if os.path.isdir(name) and any(Path(name).glob(_CUTS))]  # noqa: PTH112
+        return [Path(name) for name in names if os.path.isdir(name) and any(Path(name).glob(SHAR_CUTS))]  # noqa: PTH112
 
     def files(self) -> Iterator[Path]:
         """The files that it is read from, as far as they can be known without NeMo."""
@@ -93,7 +92,7 @@ def absent_files(paths: Any) -> list[str]:
 
 
 def _train_ds(recipe: DictConfig, origin: str | Path, without: Sequence[str]) -> dict[str, Any]:
-    """Without what is unset, which NeMo minds only once it reads it."""
+    """`model.train_ds` without its `???` values, which NeMo refuses only when it reads them."""
     options = section(recipe, "model.train_ds", origin, allow_unset=True, without=without) or {}
     options = {key: value for key, value in options.items() if value != "???"}
     for key, kind in _NUMBERS.items():
@@ -124,7 +123,7 @@ def _of_section(train_ds: dict[str, Any], origin: str | Path) -> Speech:
 def _kind(name: str) -> str:
     first = [*expand_paths(name), Path(name)][0]
     if first.is_dir():
-        if not any(first.glob(_CUTS)):
+        if not any(first.glob(SHAR_CUTS)):
             raise InputError(f"{name} is a folder, and not a Shar set; give a manifest.")
         return "shar"
     if first.exists() and not first.is_file():
@@ -149,7 +148,7 @@ def _tarred_source(manifests: list[str], recipe: DictConfig, origin: str | Path)
         tars = _train_ds(recipe, origin, without=others).get("tarred_audio_filepaths")
     if not tars:
         raise InputError(
-            f"{manifests[0]} is of a tarred set; name its tar files with ++model.train_ds.tarred_audio_filepaths=..."
+            f"{manifests[0]} lists a tarred set; give its tar files as ++model.train_ds.tarred_audio_filepaths=..."
         )
     several = [[each] for each in manifests] if len(manifests) > 1 else manifests[0]
     return {"is_tarred": True, "manifest_filepath": several, "tarred_audio_filepaths": tars}
@@ -173,7 +172,7 @@ def _with_shards_listed(train_ds: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tars_beside(manifest: str) -> str | None:
-    """Those that the manifest lists, so that one which is missing is missed."""
+    """The pattern of the tar files beside `manifest`. Its range is the manifest's, so a missing shard is noticed."""
     files = expand_paths(manifest)
     folder = files[0].parent.parent if files[0].parent.name == "sharded_manifests" else files[0].parent
     if not (present := len(list(folder.glob("audio_*.tar")))):

@@ -36,7 +36,7 @@ OmegaConf.register_new_resolver("sum", lambda x, y: x + y, replace=True)
 def load_recipe(path: str | Path, overrides: Sequence[str] = (), *, files_read: list[Path] | None = None) -> DictConfig:
     """A recipe with a `model` section, from a whole recipe, a bare model config or a `.nemo` file.
 
-    `files_read` gains the file, and those that its `defaults` list brings in.
+    The file, and those that its `defaults` list brings in, are appended to `files_read`.
     """
     path, files_read = from_home(path), [] if files_read is None else files_read
     files_read.append(path)
@@ -45,10 +45,11 @@ def load_recipe(path: str | Path, overrides: Sequence[str] = (), *, files_read: 
         raise InputError(f"{path} has no `model` or `preprocessor` section; give a NeMo recipe or a .nemo file.")
     setup_globals()  # Hydra's resolvers, such as `now`
     try:
-        # Building a vocabulary takes seconds, which a refusal need not wait for. Other mistakes show in the whole.
+        # A trial on a shortened copy refuses a runaway recipe early: building a large vocabulary takes seconds.
+        # Its other errors may be due to the shortening, and real ones come again below.
         with suppress(HydraException, OmegaConfBaseException):
-            _built(content, path, archived, overrides, _abridged, [])
-        recipe = _built(content, path, archived, overrides, lambda whole: whole, files_read)
+            _build(content, path, archived, overrides, _abridged, [])
+        recipe = _build(content, path, archived, overrides, lambda whole: whole, files_read)
         if isinstance(recipe.get("model"), DictConfig):
             return recipe
     except InputError:
@@ -63,15 +64,15 @@ def section(
 ) -> dict[str, Any] | None:
     """`recipe[key]` as a plain dict with its interpolations resolved, or None if it is absent.
 
-    A model's old `cls` and `params` come back in today's spelling. With `allow_unset`, a `???` stays as it is.
+    A model's old `cls` and `params` are rewritten in today's form. With `allow_unset`, a `???` stays as it is.
     The keys in `without` are left out unread.
     """
     try:
         node = OmegaConf.select(recipe, key, throw_on_missing=True)
         if node is not None and not isinstance(node, DictConfig):
             raise InputError(f"{origin}: {key} must be a mapping of options, not {node!r:.40}.")
-        respell = key.partition(".")[0] == "model"
-        return _plain(node, tolerated=_UNSET if allow_unset else (), respell=respell, without=without)
+        modernize = key.partition(".")[0] == "model"
+        return _plain(node, tolerated=_UNSET if allow_unset else (), modernize=modernize, without=without)
     except OmegaConfBaseException as error:
         raise InputError(f"{origin}: {_brief(error)}; set it in the file or as an override.") from None
 
@@ -86,22 +87,22 @@ def as_override(value: Any) -> str | None:
     return text if repr(read_back) == repr(value) else None  # `==` would take 1 for True, and refuse NaN
 
 
-def _built(
-    content: Any, path: Path, archived: bool, overrides: Sequence[str], view: Callable[[Any], Any], files: list[Path]
+def _build(
+    content: Any, path: Path, archived: bool, overrides: Sequence[str], shorten: Callable[[Any], Any], files: list[Path]
 ) -> DictConfig:
-    """From the `view` of each file."""
+    """Build the recipe and apply `overrides`. `shorten` is applied to the content of each file first."""
     is_bare = "preprocessor" in content or (archived and "model" not in content)
-    pending = list(map(_aimed_at_model, overrides) if is_bare else overrides)
+    pending = list(map(_with_model_prefix, overrides) if is_bare else overrides)
     if archived or not _needs_hydra(content, path, [] if is_bare else overrides):
-        content = view(content)
+        content = shorten(content)
     elif is_bare:
-        content = composition.compose(content, path, [], view, files)
+        content = composition.compose(content, path, [], shorten, files)
     else:
-        content, pending = composition.compose(content, path, overrides, view, files), []
+        content, pending = composition.compose(content, path, overrides, shorten, files), []
     recipe = OmegaConf.create(_under_model(content) if is_bare else content, flags={"struct": True})
 
     def override_and_resolve() -> None:
-        """OmegaConf caches nothing, so nested `${...}` can take it hours. One reading on a budget bounds the rest."""
+        """OmegaConf caches nothing, so nested `${...}` can take hours. If this read is quick, so are later ones."""
         ConfigLoaderImpl._apply_overrides_to_config(OverridesParser.create().parse_overrides(pending), recipe)
         OmegaConf.set_struct(recipe, False)
         _plain(recipe.get("model") if is_bare else recipe, tolerated=(OmegaConfBaseException,))
@@ -113,7 +114,7 @@ def _built(
 
 
 def _abridged(node: Any) -> Any:
-    """Only the interpolations, and the first few other members. A long list becomes a mapping, to keep its indices."""
+    """Keep the interpolations and the first few other members. A long list becomes a mapping, to keep its indices."""
     if isinstance(node, list) and len(node) <= _FEW_ITEMS:
         return list(map(_abridged, node))
     if not isinstance(node, dict | list):
@@ -125,13 +126,13 @@ def _abridged(node: Any) -> Any:
 
 
 def _plain(
-    node: Any, tolerated: tuple[type[Exception], ...], respell: bool = False, without: Sequence[str] = ()
+    node: Any, tolerated: tuple[type[Exception], ...], modernize: bool = False, without: Sequence[str] = ()
 ) -> Any:
     """As `OmegaConf.to_container` resolves it, but a value that raises one of `tolerated` becomes `???`."""
 
     def child(key: Any) -> Any:
         try:
-            return _plain(node[key], tolerated, respell)
+            return _plain(node[key], tolerated, modernize)
         except tolerated as error:
             if str(error).startswith("MemoryError"):  # OmegaConf wraps it
                 raise MemoryError from None
@@ -140,20 +141,20 @@ def _plain(
     if not isinstance(node, DictConfig):
         return [child(index) for index in range(len(node))] if isinstance(node, ListConfig) else node
     options = {key: child(key) for key in node if key not in without}
-    if respell and "cls" in options and "_target_" not in options:
+    if modernize and "cls" in options and "_target_" not in options:
         options["_target_"] = options.pop("cls")
-    if respell and isinstance(options.get("params"), dict):
+    if modernize and isinstance(options.get("params"), dict):
         options.update(options.pop("params"))
     return options
 
 
 def _under_model(config: Any) -> dict[str, Any]:
-    """A bare config's interpolations start from its own root, so the root points to each of its keys."""
-    pointers = {key: f"${{model.{key}}}" for key in config if re.fullmatch(r"\w+", str(key)) and key != "trainer"}
-    return pointers | {"model": config}
+    """Nest a bare config under `model`. Its interpolations start at the root, so each key gets an alias there."""
+    aliases = {key: f"${{model.{key}}}" for key in config if re.fullmatch(r"\w+", str(key)) and key != "trainer"}
+    return aliases | {"model": config}
 
 
-def _aimed_at_model(override: str) -> str:
+def _with_model_prefix(override: str) -> str:
     """For a bare config, `preprocessor.features=64` means `model.preprocessor.features=64`."""
     found = _OVERRIDE.match(override)
     assert found is not None

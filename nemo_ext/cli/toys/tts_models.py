@@ -114,7 +114,7 @@ def _standardize_encoder(codec: AudioCodecModel, sounds: Tensor) -> None:
     last.bias.sub_(mean).div_(deviation)
 
 
-def _listener_config(**rest: object) -> DictConfig:
+def _asr_config(**rest: object) -> DictConfig:
     block = {"filters": _FEATURES, "repeat": 1, "kernel": [3], "stride": [1], "dilation": [1], "residual": False}
     return OmegaConf.create(
         {
@@ -139,7 +139,7 @@ def _tiny_recognizer() -> EncDecCTCModel:
         "num_classes": len(letters),
         "vocabulary": letters,
     }
-    return EncDecCTCModel(_listener_config(labels=letters, decoder=decoder))
+    return EncDecCTCModel(_asr_config(labels=letters, decoder=decoder))
 
 
 def _tiny_speaker_model() -> EncDecSpeakerLabelModel:
@@ -150,4 +150,4 @@ def _tiny_speaker_model() -> EncDecSpeakerLabelModel:
         "pool_mode": "attention",
         "emb_sizes": 8,
     }
-    return EncDecSpeakerLabelModel(_listener_config(decoder=decoder))
+    return EncDecSpeakerLabelModel(_asr_config(decoder=decoder))

@@ -1,4 +1,4 @@
-"""Reading JSON lines or one JSON array, plain or gzipped, keeping each entry's place for messages."""
+"""Reading JSON lines or one JSON array, plain or gzipped, with each entry's file and line for messages."""
 
 import io
 import json
@@ -16,15 +16,16 @@ _BLANK = " \t\r\n\ufeff\x1a"  # joined files keep their byte-order marks, and DO
 
 
 def read_entries(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each entry, after its file and its line or item. JSON lines are streamed; an array is read whole."""
+    """Yield `(origin, entry)`. JSON lines are streamed; an array is read whole."""
     with open_binary(path) as stream:
         text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")
         lines = enumerate(iter(lambda: text.readline(MAX_ENTRY_CHARACTERS + len("\n")), ""), 1)
-        for place, (number, line) in enumerate(each for each in lines if each[1].strip(_BLANK)):
-            if place == 0 and line.lstrip(_BLANK).startswith("["):
+        filled = ((number, line) for number, line in lines if line.strip(_BLANK))
+        for entries_before, (number, line) in enumerate(filled):
+            if not entries_before and line.lstrip(_BLANK).startswith("["):
                 if len(array := line + text.read(_MAX_ARRAY_CHARACTERS)) > _MAX_ARRAY_CHARACTERS:
                     raise InputError(
-                        f"{path} is one array of more than {_MAX_ARRAY_CHARACTERS:,} characters; write one object a line."
+                        f"{path} is one array of more than {_MAX_ARRAY_CHARACTERS:,} characters; use JSON lines."
                     )
                 for index, item in enumerate(_parse(array, path, number), 1):
                     check_length(json.dumps(item, ensure_ascii=False), f"{path}, item {index}")

@@ -1,4 +1,4 @@
-"""The one reader of NeMo manifests. It has NeMo's meaning without its import time, and names the line of a mistake."""
+"""Reading NeMo manifests as NeMo interprets them, without importing it. An error names the file and the line."""
 
 import heapq
 import json
@@ -20,6 +20,7 @@ from nemo_ext.files import atomic_output, expand_paths, from_home
 from nemo_ext.training.manifests.json_lines import MAX_ENTRY_CHARACTERS, check_length, read_entries
 
 _OTHER_TARGETS = {"token_labels", "label", "labels"}  # an entry can train on these, with no transcript
+_NO_TEXT = "the transcript is empty"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Utterance:
     offset: float = 0.0
     extra: dict[str, Any] = field(default_factory=dict)  # the keys that we do not read
     origin: str = field(default="", compare=False)  # its file and line
-    other_channels: tuple[Path, ...] = ()  # where each has its own file
+    other_channels: tuple[Path, ...] = ()  # if each channel has its own file
     spans: list[dict[str, str]] | None = None  # the transcript, where it is a list of `{"str": ..., "lang": ...}`
 
     @property
@@ -44,7 +45,7 @@ def read_manifest(
     """Yield each entry with its audio path made absolute, or raise `InputError` with file, line and cause.
 
     Args:
-        path: one file, or several in any spelling that `expand_paths` takes.
+        path: one file, or several in any form that `expand_paths` takes.
         need_text: refuse transcripts that are not text, and a manifest with none at all.
         skip_marked: leave out the entries with `_skipme`, as NeMo's lhotse loader does.
     """
@@ -59,8 +60,8 @@ def read_manifest(
                 first_seen = entry.oddities | first_seen
     if not total:
         raise InputError(f"{path} has no entries; a manifest has one JSON object a line.")
-    if counts["the transcript is empty"] == total:
-        raise InputError(f"{first_seen['the transcript is empty']}, here and in every other entry; add transcripts.")
+    if counts[_NO_TEXT] == total:
+        raise InputError(f"{first_seen[_NO_TEXT]}, here and in every other entry; add transcripts.")
     for meaning, oddity in first_seen.items():
         warnings.warn(f"{oddity}. As in NeMo, {meaning} in such entries ({counts[meaning]:,} in all).", stacklevel=1)
 
@@ -83,11 +84,11 @@ def write_manifest(path: str | Path, utterances: Iterable[Utterance]) -> Path:
 
 
 class _Entry:
-    """Reading a key takes it out of `values`."""
+    """One manifest entry being parsed. Keys are popped from `values` as they are read, which leaves the extra ones."""
 
     def __init__(self, values: Any, origin: str, folder: Path) -> None:
         self.values, self.origin, self.folder = values, origin, folder
-        self.oddities: dict[str, str] = {}  # what NeMo makes of something that may be a mistake, and that thing
+        self.oddities: dict[str, str] = {}  # each likely mistake's description, keyed by how NeMo treats it
         if not isinstance(values, dict):
             raise self._error(f"expected a JSON object with audio_filepath and duration, found {values!r:.40}.")
 
@@ -107,7 +108,7 @@ class _Entry:
                 raise
             text, spans = None, None
         if need_text and text is None and not self.values.keys() & _OTHER_TARGETS:
-            self.oddities["the transcript is empty"] = f"{self.origin}: {text_field} is missing"
+            self.oddities[_NO_TEXT] = f"{self.origin}: {text_field} is missing"
         duration = duration or self._remainder(audio, offset)
         return Utterance(audio, duration, text or "", offset, self.values, self.origin, tuple(channels), spans)
 
@@ -132,7 +133,7 @@ class _Entry:
         return 0.0
 
     def _remainder(self, audio: Path, offset: float) -> float:
-        """The seconds to the end, rounded up so that NeMo's `int(duration * rate)` keeps the last sample."""
+        """The seconds after `offset`, rounded up so that NeMo's `int(duration * rate)` keeps the last sample."""
         try:
             header = soundfile.info(bytes(audio))
         except soundfile.SoundFileError:
@@ -167,8 +168,8 @@ class _Entry:
 
     def _file(self, name: str, kind: str, *folders: Path) -> Path:
         # The file system holds UTF-8 names even where the locale says ASCII.
-        spellings = os.fsdecode(name.encode(errors="replace")), name.replace("\\", "/")
-        for path in filter(os.path.isfile, (folder / from_home(each) for each in spellings for folder in folders)):
+        variants = os.fsdecode(name.encode(errors="replace")), name.replace("\\", "/")
+        for path in filter(os.path.isfile, (folder / from_home(each) for each in variants for folder in folders)):
             return path.absolute()
         if "shard_id" in self.values:
             raise self._error(f"no {kind} file {name!r:.200}; the set is tarred, so name its tar files in train_ds.")

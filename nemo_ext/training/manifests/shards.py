@@ -1,6 +1,6 @@
 """Comparing what the shards of a tarred set or a Shar hold with what its manifest or its cuts list.
 
-NeMo and lhotse take a shard that ends early for a short one, so every reader of such a set comes here first.
+NeMo and lhotse take a shard that ends early for a short one, without an error, so our readers check such a set first.
 """
 
 import io
@@ -33,7 +33,10 @@ _FIX = "copy that shard again"
 
 
 def lhotse_checks(readers: Iterable[Any], *, quick: bool = False) -> list[Callable[[], None]]:
-    """Each reads one shard under lhotse's lazy iterators, and raises unless it is whole. See `needs_reading`."""
+    """One check for each shard of lhotse's lazy `readers`. It reads the shard, and raises unless that is whole.
+
+    With `quick`, only the shards that `needs_reading` selects are checked.
+    """
     readers, checks = list(readers), []
     filters = [each.predicate for each in readers if isinstance(getattr(each, "predicate", None), DurationFilter)]
     for reader in readers:
@@ -44,12 +47,12 @@ def lhotse_checks(readers: Iterable[Any], *, quick: bool = False) -> list[Callab
         elif isinstance(reader, LazyNeMoTarredIterator):
             for number, tar in reader.shard_id_to_tar_path.items():
                 checks.append(([tar], partial(_check_tar, tar, reader.shard_id_to_manifest[number], filters)))
-    return [check for place, (files, check) in enumerate(checks) if not quick or needs_reading(place, files)]
+    return [check for index, (files, check) in enumerate(checks) if not quick or needs_reading(index, files)]
 
 
-def needs_reading(place: int, files: Iterable[Any]) -> bool:
-    """For a command that uses a few batches of a vast set: its first shards, and those that do not end as usual."""
-    return place < _FIRST_SHARDS or not all(is_remote(file) or _ends_as_usual(file) for file in map(str, files))
+def needs_reading(index: int, files: Iterable[Any]) -> bool:
+    """Select a large set's first shards, and any whose end looks damaged. For a command that uses a few batches."""
+    return index < _FIRST_SHARDS or not all(is_remote(file) or _has_intact_end(file) for file in map(str, files))
 
 
 def shar_fields(folder: Path) -> dict[str, list[Path]]:
@@ -95,7 +98,7 @@ def check_shar_shard(files: Mapping[str, Any]) -> None:
 
 
 def tarred_parts(dataset: Any) -> list[Any]:
-    """NeMo's own tarred datasets in a stream."""
+    """NeMo's own (not lhotse's) tarred datasets within `dataset`, which may chain or concatenate several."""
     if hasattr(dataset, "datasets"):
         return [part for member in dataset.datasets for part in tarred_parts(member)]
     return [dataset] if isinstance(dataset, IterableDataset) and hasattr(dataset, "manifest_processor") else []
@@ -108,7 +111,7 @@ def tars_of(dataset: Any) -> list[str]:
 
 
 def recordings_in(tar: str) -> list[str]:
-    """The members that begin as audio does. A shard may also hold transcripts under the same names."""
+    """The names of the members with an audio header. A shard may also hold transcripts under the same names."""
     names = []
     with explained(f"cannot read {tar}", _FIX), open_best(tar, "rb") as raw, tarfile.open(None, "r|*", raw) as archive:
         for member in archive:
@@ -120,38 +123,40 @@ def recordings_in(tar: str) -> list[str]:
 
 
 def check_recordings(
-    dataset: Any, held: Sequence[tuple[str, list[str]]], manifests: Iterable[Any], *, every_row: bool = True
+    dataset: Any, contents: Sequence[tuple[str, list[str]]], manifests: Iterable[Any], *, every_row: bool = True
 ) -> None:
-    """For NeMo's own tarred datasets. The user may name only some of a manifest's shards, but each must be whole.
+    """Compare the tar files of one of NeMo's own tarred datasets with its manifest.
+
+    The user may name only some of the manifest's shards, but each that is named must be whole.
 
     Args:
-        held: each tar file that was read, with its `recordings_in`.
+        contents: each tar file that was read, with its `recordings_in`.
         manifests: read only to find the shard of a recording that is missing.
         every_row: whether the dataset must also give each of its rows exactly once.
     """
     listed = dataset.manifest_processor.collection.mapping  # what its filters leave
-    found = Counter(Path(name).stem for _, names in held for name in names)
+    found = Counter(Path(name).stem for _, names in contents for name in names)
     missing = {name for name in listed if name not in found and _SEGMENT_MARK.sub("", name) not in found}
     if every_row and (repeated := [name for name in listed if found[name] > 1]):
         raise InputError(f"the tar files hold {repeated[0]} more than once; name each once, or set use_lhotse=true.")
     if every_row and (segments := listed.keys() - found.keys() - missing):
         raise InputError(f"only lhotse reads a row such as {min(segments)}; set use_lhotse=true.")
     if missing:
-        _check_named_shards(held, missing, manifests, is_sample=len(held) < len(tars_of(dataset)))
+        _check_named_shards(contents, missing, manifests, is_sample=len(contents) < len(tars_of(dataset)))
     if missing and every_row:
         share = f"{len(listed) - len(missing):,} of its {len(listed):,} recordings are read"
         warnings.warn(f"tarred_audio_filepaths names only some of the manifest's shards, so {share}.", stacklevel=1)
 
 
 def name_of(cut: Any) -> str:
-    """With its shard, if it has one."""
+    """The cut's id, with its shard if it has one."""
     custom = getattr(cut, "custom", None) or {}
     shard = custom.get("tar_origin") or custom.get("shard_origin")
     return f"{cut.id} of {shard}" if shard else str(cut.id)
 
 
 def _check_named_shards(
-    held: Sequence[tuple[str, list[str]]], missing: set[str], manifests: Iterable[Any], *, is_sample: bool
+    contents: Sequence[tuple[str, list[str]]], missing: set[str], manifests: Iterable[Any], *, is_sample: bool
 ) -> None:
     """Raise unless each recording that is `missing` belongs to a shard that was not read."""
     shards_of = defaultdict(set)  # each manifest numbers its shards by itself, and two manifests may use one name
@@ -161,7 +166,7 @@ def _check_named_shards(
     if not is_sample and (unplaced := missing - shards_of.keys()):
         raise InputError(f"no tar file holds {min(unplaced)}, which has no shard_id; name every shard, and check each.")
     lost_from = {shard: name for name in sorted(missing, reverse=True) for shard in shards_of[name]}
-    for tar, names in held:
+    for tar, names in contents:
         own = {shard for name in names for shard in shards_of[Path(name).stem]}
         if lost := [lost_from[shard] for shard in own & lost_from.keys()]:
             raise InputError(f"{tar} lacks {min(lost)}, which its manifest lists; {_FIX}.")
@@ -184,8 +189,8 @@ def _number(file: Path) -> int:
     return int(["0", *re.findall(r"\.(\d+)(?=\.)", file.name)][-1])
 
 
-def _ends_as_usual(file: str) -> bool:
-    """A tar file ends with 1 to 11 KiB of zeros. A compressed file shows little without being read."""
+def _has_intact_end(file: str) -> bool:
+    """A whole tar file ends with 1 to 11 KiB of zeros. Any other file fails only if it ends with more zeros."""
     with suppress(OSError), Path(file).open("rb") as stream:
         stream.seek(max(0, (size := stream.seek(0, io.SEEK_END)) - tarfile.RECORDSIZE - 2 * tarfile.BLOCKSIZE))
         tail = stream.read()

@@ -1,4 +1,4 @@
-"""One step of generation with one host sync: masks select by each row's phase, where stock asks and branches."""
+"""One step of generation with one host sync: masks select each row's phase, where stock reads it and branches."""
 
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class _Phases(NamedTuple):
 
 
 class LeanGeneration(LeanInputs):
-    """It leaves stock's `StreamingState` as stock would after every step."""
+    """The lean generation methods. After every step, `StreamingState` is as stock would leave it."""
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         if "context_audio_codes" not in batch:  # The loss and generation would each encode it.
@@ -53,7 +53,7 @@ class LeanGeneration(LeanInputs):
         return self._stock("validation_step")(batch, batch_idx)
 
     def infer_batch(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad(), self._spelled_once(batch["text"], batch["context_text_tokens"]):
+        with torch.no_grad(), self._chars_encoded_once(batch["text"], batch["context_text_tokens"]):
             return self._stock("infer_batch")(batch, *args, **kwargs)
 
     def streaming_step(
@@ -148,13 +148,13 @@ class LeanGeneration(LeanInputs):
         model = self.model
         frames_done = len(state.all_predictions) * model.frame_stacking_factor
         state.audio_prediction_start_idx = _set_once(state.audio_prediction_start_idx, active, frames_done)
-        codes, likeliest = model._predict_audio_codes(state)
+        codes, greedy = model._predict_audio_codes(state)
         before = codes if state.last_audio_codes is None else state.last_audio_codes
         state.last_audio_codes = torch.where(active[:, None], codes, before)
 
         shape = (len(codes), model.num_audio_codebooks, model.frame_stacking_factor)
         if state.gt_audio_embeddings is None:
-            is_eos = ((codes == model.audio_eos_id) | (likeliest == model.audio_eos_id)).view(shape).any(dim=1)
+            is_eos = ((codes == model.audio_eos_id) | (greedy == model.audio_eos_id)).view(shape).any(dim=1)
             ended = active & is_eos.any(dim=1)
             end = frames_done + is_eos.int().argmax(dim=1)
             state.audio_prediction_end_idx = _set_once(state.audio_prediction_end_idx, ended, end)

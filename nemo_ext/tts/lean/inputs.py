@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from nemo_ext.attributes import overridden
-from nemo_ext.tts.lean.spelling import Spellings
+from nemo_ext.tts.lean.char_embeddings import CharEmbeddings
 from nemo_ext.tts.stock import EasyMagpieTTSModel
 from nemo_ext.tts.timeline import bracketed_steps, joined, within
 
 
 class LeanInputs:
-    """Stand-ins for the methods of `model` that training and generation share. They return what stock's do.
+    """Replacements for the methods of `model` that training and generation share. They return what stock's do.
 
     Args:
-        wrappers: what stood on the instance in place of a stock method that a stand-in calls.
+        wrappers: by name, wrappers of stock methods that were set on the instance. They are called in stock's place.
     """
 
     def __init__(self, model: EasyMagpieTTSModel, wrappers: Mapping[str, Callable[..., Any]] | None = None) -> None:
         self.model = model
         self._wrappers = wrappers or {}
-        self._spellings: Spellings | None = None
+        self._char_table: CharEmbeddings | None = None
 
     @property
     def _trims_context(self) -> bool:
@@ -37,16 +37,16 @@ class LeanInputs:
         model = self.model
         if disable_cas_embedding and model.disable_subword_embedding:
             raise ValueError("disable_cas_for_context_text leaves no embedding under disable_subword_embedding.")
-        whole = None if model.disable_subword_embedding else model.decoder.get_input_embeddings()(text_tokens)
-        if whole is not None and (disable_cas_embedding or not model.use_bpe_char_tokenizer):
-            return whole
-        spellings = self._spellings or Spellings.of(
+        subwords = None if model.disable_subword_embedding else model.decoder.get_input_embeddings()(text_tokens)
+        if subwords is not None and (disable_cas_embedding or not model.use_bpe_char_tokenizer):
+            return subwords
+        table = self._char_table or CharEmbeddings.of(
             model.cas_encoder, text_tokens.flatten().tolist(), text_tokens.device
         )
-        spelled = spellings[text_tokens].to(torch.get_default_dtype())
+        chars = table[text_tokens].to(torch.get_default_dtype())
         if text_lens is not None:
-            spelled = spelled * within(text_lens, text_tokens.shape[1])[..., None]
-        return spelled if whole is None else whole + spelled
+            chars = chars * within(text_lens, text_tokens.shape[1])[..., None]
+        return chars if subwords is None else subwords + chars
 
     def prepare_context_tensors(
         self,
@@ -69,11 +69,10 @@ class LeanInputs:
         codes, steps = self._audio_steps(
             context_audio_codes, context_audio_codes_lens, model.context_audio_bos_id, model.context_audio_eos_id
         )
-        plain = model.disable_cas_for_context_text
-        parts = [
-            (self._voice(codes, steps), steps),
-            (model.embed_text_tokens(context_text_tokens, context_text_tokens_lens, plain), context_text_tokens_lens),
-        ]
+        without_chars = model.disable_cas_for_context_text
+        voice = self._embed_context_audio(codes, steps)
+        text = model.embed_text_tokens(context_text_tokens, context_text_tokens_lens, without_chars)
+        parts = [(voice, steps), (text, context_text_tokens_lens)]
         ones = torch.ones(len(codes), 1, dtype=torch.long, device=codes.device)
         if model.task_embedding is not None:
             mode = training_mode or model.training_modes[0]
@@ -82,13 +81,13 @@ class LeanInputs:
         if dropout_conditional_input:
             # Stock fills every row as far as the longest one goes.
             filled = within(lengths.max().expand_as(lengths), context.shape[1])
-            context = model.embed_text_tokens(ones * model.cfg_unk_token_id, None, plain) * filled[..., None]
+            context = model.embed_text_tokens(ones * model.cfg_unk_token_id, None, without_chars) * filled[..., None]
         return context, lengths, codes, steps
 
     def _stock(self, name: str) -> Callable[..., Any]:
         return self._wrappers.get(name) or functools.partial(getattr(EasyMagpieTTSModel, name), self.model)
 
-    def _voice(self, codes: Tensor, steps: Tensor) -> Tensor:
+    def _embed_context_audio(self, codes: Tensor, steps: Tensor) -> Tensor:
         model, rows = self.model, len(codes)
         embedded = model.embed_audio_tokens(codes)
         if not model.use_speaker_encoder:
@@ -104,16 +103,18 @@ class LeanInputs:
         return bracketed_steps(codes, lengths, bos_id, eos_id, self.model.frame_stacking_factor)
 
     @contextmanager
-    def _spelled_once(self, *texts: Tensor, also_read: Mapping[str, Tensor] | None = None) -> Iterator[dict[str, int]]:
-        """Spell all of a batch's tokens now, and the two that stock adds by itself.
+    def _chars_encoded_once(
+        self, *texts: Tensor, also_read: Mapping[str, Tensor] | None = None
+    ) -> Iterator[dict[str, int]]:
+        """Run the character encoder once, on all of a batch's tokens and the two that stock adds by itself.
 
         That takes one sync, which also reads the scalars `also_read`. Their values are yielded.
         """
-        model, spellings, scalars = self.model, None, also_read or {}
+        model, table, scalars = self.model, None, also_read or {}
         wanted = [*scalars.values(), *(texts if model.use_bpe_char_tokenizer else ())]
         values = torch.cat([each.flatten().long() for each in wanted]).tolist() if wanted else []
         if model.use_bpe_char_tokenizer:
             tokens = (*values[len(scalars) :], model.eos_id, model.cfg_unk_token_id)
-            spellings = Spellings.of(model.cas_encoder, tokens, texts[0].device)
-        with overridden(self, "_spellings", spellings):
+            table = CharEmbeddings.of(model.cas_encoder, tokens, texts[0].device)
+        with overridden(self, "_char_table", table):
             yield dict(zip(scalars, values, strict=False))

@@ -13,7 +13,7 @@ def teacher_forced_logits(
     model: EasyMagpieTTSModel, hidden: Tensor, codes: Tensor, recomputed_layers: int = 0
 ) -> Tensor:
     """`[steps, codebooks * tokens]`, from the decoder's `[steps, width]` and the true `[steps, codebooks]`."""
-    # The last code is no one's input.
+    # The last codebook is only a target, never an input.
     known = [_embedded(model, index, column) for index, column in enumerate(codes.long().unbind(dim=1)[:-1])]
     inputs = model.local_transformer_in_projection(torch.stack([hidden, *known], dim=1))
     outputs = CausalPass(model.local_transformer)(inputs, recomputed_layers)
@@ -39,7 +39,7 @@ def sampled_codes(
             conditional, unconditional = logits.chunk(2)
             logits = guidance * conditional + (1.0 - guidance) * unconditional
         logits = logits.nan_to_num().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT).masked_fill(forbidden, -torch.inf)
-        codes.append(_drawn(logits, temperature, topk, copies) if temperature > 0 else logits.argmax(dim=1))
+        codes.append(_sample(logits, temperature, topk, copies) if temperature > 0 else logits.argmax(dim=1))
     return torch.stack(codes, dim=1)
 
 
@@ -47,8 +47,8 @@ def _embedded(model: EasyMagpieTTSModel, codebook: int, codes: Tensor) -> Tensor
     return model.audio_in_projection(model.audio_embeddings[codebook](codes))
 
 
-def _drawn(logits: Tensor, temperature: float, topk: int, copies: int) -> Tensor:
+def _sample(logits: Tensor, temperature: float, topk: int, copies: int) -> Tensor:
     lowest_kept = logits.topk(topk).values[:, -1:]
     probabilities = (logits.masked_fill(logits < lowest_kept, -torch.inf) / temperature).softmax(dim=1)
-    # Stock draws for the unconditional rows too. Drawing as many leaves the rest of the run stock's random numbers.
+    # Stock draws for the unconditional rows too. Draw as many, so that later random numbers match stock's.
     return torch.multinomial(probabilities.repeat(copies, 1), 1)[: len(logits), 0]

@@ -1,7 +1,7 @@
 """`model.recompute`: which layers of the decoder and the local transformer run again in a step's backward pass.
 
-The decoder may be of any family, so what a layer keeps is not worked out but counted, on the batch in hand, as the
-first layer of its kind runs. The decoder's layers go first, since they free more memory for their arithmetic.
+The decoder may be of any family, so what a layer keeps is measured on the current batch, as the first layer of its
+kind runs. The decoder's layers are recomputed first, since they free more memory per FLOP.
 
 `model.activation_budget` covers all that the forward pass keeps: embeddings, layers, logits and autocast's copies of
 the weights. The backward pass needs room for the gradients and one layer besides.
@@ -112,7 +112,7 @@ class Recomputation(ExitStack):
             other += self._kept
         else:
             # Autocast holds the copies of recomputed layers too, until the forward pass ends.
-            reserve = missing_gradient_bytes(model) + cast * _weights(model.decoder)
+            reserve = missing_gradient_bytes(model) + cast * _parameter_count(model.decoder)
         count = self._budget.layers_to_recompute(decoder + local, device, other_kept=other, reserve=reserve)
         self._recomputed_until, self.local_layers = first + count, max(count - len(decoder), 0)
 
@@ -133,7 +133,7 @@ def _unsupported_reason(model: Any, layers: list[nn.Module]) -> str | None:
     # A compiled graph would be traced again for each step's choice.
     if any(hasattr(part, "_orig_mod") or part._compiled_call_impl for part in (model.decoder, *layers)):
         return "the decoder is compiled"
-    # Its own second pass may go round our `forward`, and would then not repeat the first.
+    # Its own second pass may bypass our `forward`, and would then not repeat the first.
     if any(getattr(part, "gradient_checkpointing", False) for part in (model.decoder, *layers)):
         return "the decoder's own gradient checkpointing is on"
     if any(type(weight) is not nn.Parameter for weight in model.parameters()):
@@ -152,7 +152,7 @@ def _local_layer_bytes(model: Any, layer: Any, steps: int, element: int, cast: i
     norms = 2 * (width + 2) * _FLOAT
     operands = (6 * width + 2 * wide) * element  # Of three projections, attention, the activation and the last product.
     attention_weights = layer.self_attention.n_heads * codebooks * (_FLOAT + cast)
-    copies, positions = cast * _weights(layer), steps * codebooks
+    copies, positions = cast * _parameter_count(layer), steps * codebooks
     return LayerBytes(
         kept=positions * (norms + operands + attention_weights) + copies,
         kept_if_recomputed=positions * width * _FLOAT + copies + _GENERATOR_STATE,
@@ -179,8 +179,10 @@ def _heads_bytes(model: Any, audio_steps: int, phoneme_steps: int, element: int,
         logits += phoneme_steps * model.phoneme_final_proj.out_features
     inputs = sum(count * getattr(head, "in_features", 0) for head, count in heads)
     indices = 4 * (audio_steps * codebooks + phoneme_steps)  # Targets, known codes and the steps' places.
-    return inputs * element + logits * _FLOAT + indices * _INDEX + cast * sum(_weights(head) for head, _ in heads)
+    return (
+        inputs * element + logits * _FLOAT + indices * _INDEX + cast * sum(_parameter_count(head) for head, _ in heads)
+    )
 
 
-def _weights(module: nn.Module) -> int:
+def _parameter_count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())

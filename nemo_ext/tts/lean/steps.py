@@ -21,12 +21,11 @@ from nemo_ext.switch.guard import Guard, newer_arguments, shallow_copy, transfor
 from nemo_ext.switch.outcomes import Outcomes
 from nemo_ext.switch.unused import refuse_an_ignored_model_class
 from nemo_ext.switch.watch import has_hooks, is_foreign
-from nemo_ext.tts import stock as stock_classes
 from nemo_ext.tts.lean.generation import GENERATION_METHODS, LeanGeneration
 from nemo_ext.tts.lean.recompute import budget_of
 from nemo_ext.tts.lean.training import LeanTraining
 from nemo_ext.tts.options import wants_lean_steps
-from nemo_ext.tts.stock import EasyMagpieTTSInferenceModel, EasyMagpieTTSModel
+from nemo_ext.tts.stock import EasyMagpieTTSInferenceModel, EasyMagpieTTSModel, magpietts_modules
 
 # Within a training step these see tensors of other shapes than stock's.
 _RESHAPED = (
@@ -59,7 +58,7 @@ class _UnknownArgumentError(Exception):
 
 
 class LeanMethods(LeanTraining, LeanGeneration):
-    """All of `METHODS`, for one model. Each outermost call chooses these or stock's, and it is true if these."""
+    """All of `METHODS`, for one model. Each outermost call chooses these or stock's; `bool(self)` is true for these."""
 
     _is_on = True
     _is_within_a_call = False
@@ -93,7 +92,7 @@ class LeanMethods(LeanTraining, LeanGeneration):
 
 
 class LeanEasyMagpieTTSModel(EasyMagpieTTSModel):
-    """Stock, but for `METHODS` once `_lean` is set. A subclass reaches the lean ones through `super()`."""
+    """Stock's model, with `METHODS` replaced once `_lean` is set. A subclass reaches them through `super()`."""
 
     _lean: LeanMethods | None = None
 
@@ -134,7 +133,7 @@ def why_not_lean_once_compared(model: Any) -> str | None:
 
 
 def skip_comparison(model: Any) -> None:
-    """For counting a step's own demands, perhaps on weights that hold no numbers."""
+    """Skip the check against stock, for benchmarks that count a step's operations, perhaps on meta tensors."""
     _guard_of(model).trust(model, _twins, *checks.parts_of(model))
 
 
@@ -153,8 +152,8 @@ def lean_steps(model: EasyMagpieTTSModel, compares: bool = True) -> Iterator[Non
         raise InputError(f"the lean steps do not fit: {reason}.")
     budget_of(model.cfg)  # A bad value is refused now, and not at the first step.
     with ExitStack() as undo:
-        if not hasattr(model, "_lean"):  # Our subclass has them for good.
-            _stand_in(model, {name: vars(model)[name] for name in _WRAPPING if name in vars(model)}, undo)
+        if not hasattr(model, "_lean"):  # Our subclass has them permanently.
+            _install_lean_methods(model, {name: vars(model)[name] for name in _WRAPPING if name in vars(model)}, undo)
         yield
 
 
@@ -174,10 +173,12 @@ def call_without_a_trainer(model: Any, choices: Choices, method: Callable[..., A
     if choices.why_off("tts_step") or type(model) not in (EasyMagpieTTSModel, EasyMagpieTTSInferenceModel):
         return stock(*args, **kwargs)
     with ExitStack() as undo:
-        return _stand_in(model, {method.__name__: stock}, undo).call(method.__name__, stock, *args, **kwargs)
+        return _install_lean_methods(model, {method.__name__: stock}, undo).call(
+            method.__name__, stock, *args, **kwargs
+        )
 
 
-def _stand_in(model: Any, wrappers: Mapping[str, Callable[..., Any]], undo: ExitStack) -> LeanMethods:
+def _install_lean_methods(model: Any, wrappers: Mapping[str, Callable[..., Any]], undo: ExitStack) -> LeanMethods:
     lean = LeanMethods(model, wrappers)
     undo.enter_context(overridden(model, "_lean", lean))
     for name in METHODS:
@@ -192,11 +193,13 @@ def _stock_method(model: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _changed_methods(model: Any) -> list[str]:
-    """A user's method may call the lean ones through `super()`, if it sees stock's shapes and they do not skip it."""
+    """The user's overrides that conflict: those that the lean methods would bypass, or call with other shapes."""
     changed = []
     for owner in (model, *type(model).__mro__):
-        is_above = owner is model or (issubclass(owner, LeanEasyMagpieTTSModel) and owner is not LeanEasyMagpieTTSModel)
-        names = (*(_RESHAPED if is_above else METHODS), *_BYPASSED)
+        wraps_lean_methods = owner is model or (
+            issubclass(owner, LeanEasyMagpieTTSModel) and owner is not LeanEasyMagpieTTSModel
+        )
+        names = (*(_RESHAPED if wraps_lean_methods else METHODS), *_BYPASSED)
         if owner is model and not isinstance(model, LeanEasyMagpieTTSModel):
             names = tuple(name for name in (*METHODS, *_BYPASSED) if name not in ("validation_step", "infer_batch"))
         if owner is not LeanEasyMagpieTTSModel:
@@ -208,7 +211,7 @@ def _changed_methods(model: Any) -> list[str]:
 
 def _changed_helpers(model: Any) -> list[str]:
     """Stock's helper for the local transformer, and the functions beside it, which the lean methods do not call."""
-    helper, modules = getattr(model, "_lt_helper", None), stock_classes.magpietts_modules
+    helper, modules = getattr(model, "_lt_helper", None), magpietts_modules
     owners = [modules.SpecialAudioToken, modules, *([] if helper is None else [helper, *type(helper).__mro__[:-1]])]
     owners += [sys.modules[kind.__module__] for kind in (EasyMagpieTTSModel, EasyMagpieTTSInferenceModel)]
     return [name for owner in owners for name in _HELPERS & vars(owner).keys() if is_foreign(vars(owner)[name])]
@@ -237,7 +240,7 @@ def _twins(model: Any) -> tuple[Any, Any]:
         vars(twin).update(_cfg=config, _lean=None, _codec_converter=None, log=_ignore, log_dict=_ignore)
     held = ExitStack()
     vars(twins[1])["_held"] = held  # Closing it, as collecting it would, puts stock's methods back.
-    _stand_in(twins[1], {}, held)._is_within_a_call = True
+    _install_lean_methods(twins[1], {}, held)._is_within_a_call = True
     return twins
 
 
@@ -247,7 +250,7 @@ def _ignore(*_: Any, **__: Any) -> None:
 
 @functools.cache
 def _keywords(name: str) -> set[str] | None:
-    """Those that the lean method takes, or None if it passes any on to stock's."""
+    """The keywords that the lean method takes, or None if it passes any on to stock's."""
     parameters = inspect.signature(
         next(vars(base)[name] for base in LeanMethods.__mro__[::-1] if name in vars(base))
     ).parameters

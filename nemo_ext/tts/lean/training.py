@@ -1,4 +1,4 @@
-"""The small methods under stock's `process_batch`, made to skip what a training step throws away."""
+"""Replacements for the methods that stock's `process_batch` calls. They skip work that a training step discards."""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _TAKE_READY_MASKS = ("qwen2", "qwen3")  # Their `attention_mask` may be a mask f
 
 @dataclass
 class _Step:
-    """What one training step's methods tell each other, since stock passes nothing of ours between them."""
+    """State that the methods share within one training step, since stock cannot pass our arguments between them."""
 
     text_width: int
     recomputation: Recomputation
@@ -58,8 +58,8 @@ class LeanTraining(LeanInputs):
             overridden(self, "_step", step),
             overridden(self.model, "_lt_helper", SimpleNamespace(compute_logits=self._local_logits)),
             overridden(self.model, "forward", functools.partial(self._decode, self.model.forward)),
-            overridden(self.model, "log", functools.partial(_log_from, batch["text"].device, self.model.log)),
-            self._spelled_once(batch["text"], batch["context_text_tokens"], also_read=early) as read,
+            overridden(self.model, "log", functools.partial(_log_on_device, batch["text"].device, self.model.log)),
+            self._chars_encoded_once(batch["text"], batch["context_text_tokens"], also_read=early) as read,
         ):
             step.target_count, step.first_phoneme = read.get("target_count"), read.get("first_phoneme")
             return self._stock("training_step")(batch, batch_idx)
@@ -135,7 +135,7 @@ class LeanTraining(LeanInputs):
         step = self._step
         assert step is not None and step.audio_target_lengths is not None
         if step.target_count is not None and getattr(self.model, "_loss_mask", None) is None:
-            step.supervised = _places_within(step.audio_target_lengths, step.target_count)
+            step.supervised = _valid_indices(step.audio_target_lengths, step.target_count)
         else:
             step.supervised = self._audio_mask(step.audio_target_lengths, step.audio_targets).nonzero(as_tuple=True)
         # The channels are as wide as they could be; the decoder gets only the steps that some row uses.
@@ -145,7 +145,7 @@ class LeanTraining(LeanInputs):
             return forward(inputs_embeds=inputs, attention_mask=_mask_for(self.model.decoder, attention_mask))
 
     def _to_read_early(self, batch: Batch, step: _Step) -> dict[str, Tensor]:
-        """Scalars that would each cost a sync later, and can share one now, with the text if that is spelled."""
+        """Scalars that would each cost a sync later, and can share one now, with the character encoder's tokens."""
         model, scalars = self.model, {}
         if model.phoneme_tokenizer is not None and model.phoneme_stacking_factor > 1 and "phoneme_tokens" in batch:
             step.phonemes = batch["phoneme_tokens"]
@@ -194,15 +194,17 @@ class LeanTraining(LeanInputs):
         return losses.view(codes.shape).mean(dim=-1)
 
 
-def _log_from(device: torch.device, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+def _log_on_device(
+    device: torch.device, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any
+) -> None:
     """Lightning would copy a Python number to the device, and a copy waits for all the work before it."""
     if isinstance(value, int | float):
         value = torch.full((), value, dtype=torch.float32, device=device)
     log(name, value, *args, **kwargs)
 
 
-def _places_within(lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
-    """The row and the step of each place before its row's length. Knowing their `total`, it needs no sync."""
+def _valid_indices(lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """The row and the step of each position within its row's length. Given their `total`, this needs no sync."""
     lengths = lengths.long()
     rows = torch.repeat_interleave(lengths, output_size=total)
     row_starts = lengths.cumsum(dim=0) - lengths
@@ -210,7 +212,7 @@ def _places_within(lengths: Tensor, total: int) -> tuple[Tensor, Tensor]:
 
 
 def _mask_for(decoder: Any, padding_mask: Tensor) -> Tensor | dict[str, None]:
-    """Under a causal mask, padding on the right reaches no valid step, so a decoder that lets us needs no mask.
+    """Under a causal mask, padding on the right reaches no valid step, so the mask is dropped if the decoder allows.
 
     That spares the host syncs with which Transformers inspects one, and lets a GPU use flash attention.
     """

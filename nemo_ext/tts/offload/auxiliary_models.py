@@ -1,4 +1,4 @@
-"""Taking EasyMagpieTTS's frozen models out of Lightning's hands for one trainer run, and giving them back."""
+"""Offloading EasyMagpieTTS's frozen models for one trainer run, unregistered so that Lightning does not move them."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _CODEC_METHODS = ("encode", "decode", "encode_audio", "decode_audio", "quantize"
 
 
 class _Offloaded(OffloadedModule):
-    """Also keeps `LightningModule.device` true, which only `Module.to` would update, and keeps CUDA graphs off."""
+    """Also updates `LightningModule.device`, which otherwise only `Module.to` does, and keeps CUDA graphs off."""
 
     _had_graphs = False
 
@@ -41,7 +41,7 @@ class _Offloaded(OffloadedModule):
         super().evict()
         _update_properties(self.module, device=torch.device("cpu"))
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self.evict()
         if self._had_graphs and isinstance(self.module, WithOptionalCudaGraphs):
             self.module.maybe_enable_cuda_graphs()
@@ -102,7 +102,7 @@ class AuxiliaryModelOffloader:
     def _hold(self, module: nn.Module, name: str, **options: Any) -> OffloadedModule:
         held = _Offloaded(module.eval(), self._device, name=name + self._suffix, **options)
         held.evict()
-        self._undo.callback(held.give_back)
+        self._undo.callback(held.release)
         return held
 
     def _unregister(self, attribute: str) -> nn.Module:
@@ -115,15 +115,16 @@ class AuxiliaryModelOffloader:
 
 
 def frozen_models(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that an offloader would hold, by the names that it gives them."""
+    """The models that an offloader would hold, by the names that it gives them."""
     found = {name: getattr(model, key, None) for key, name in {"_codec_model": CODEC, **_VALIDATION_MODELS}.items()}
     found["UTMOSv2"] = getattr(getattr(model, "_utmos_calculator", None), "model", None)
     return {name: part for name, part in found.items() if part is not None}
 
 
-def thaw_buffers(model: nn.Module) -> None:
+def clone_inference_buffers(model: nn.Module) -> None:
     """Replace the buffers that validation models grew in inference mode, since DDP cannot broadcast into those."""
-    parts = (part for name in _VALIDATION_MODELS if (judge := model._modules.get(name)) for part in judge.modules())
+    registered = filter(None, map(model._modules.get, _VALIDATION_MODELS))
+    parts = (part for module in registered for part in module.modules())
     with torch.inference_mode(False):
         for part in parts:
             for name, buffer in part._buffers.items():

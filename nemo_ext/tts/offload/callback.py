@@ -62,6 +62,6 @@ def _swap_validation_models(model: EasyMagpieTTSModel, undo: ExitStack) -> None:
         with isolate_rng():  # Building them draws weights.
             chosen = load_validation_models(model.cfg, model._trainer)
         for name, part in chosen.items():
-            stocks = getattr(model, name, None)
-            undo.callback(setattr, model, name, stocks.cpu() if isinstance(stocks, nn.Module) else stocks)
+            original = getattr(model, name, None)
+            undo.callback(setattr, model, name, original.cpu() if isinstance(original, nn.Module) else original)
             setattr(model, name, part)

@@ -1,4 +1,4 @@
-"""A frozen module whose weights live on the host and visit a device."""
+"""A frozen module whose weights are kept on the host, and copied to a device when they are needed."""
 
 import time
 import warnings
@@ -33,7 +33,7 @@ class _Weight:
 
 
 class OffloadedModule:
-    """Keeps one pinned host copy of a frozen module's parameters and buffers, and lends them to `device`.
+    """Keeps one pinned host copy of a frozen module's parameters and buffers, and uploads it to `device`.
 
     The module is on the host once this is built. Its parameters stay the same objects throughout, and weights that
     share memory keep sharing it.

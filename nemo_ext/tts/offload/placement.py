@@ -14,7 +14,7 @@ from nemo_ext.errors import InputError
 from nemo_ext.ops.activation_budget import format_bytes
 from nemo_ext.tts.batches import needs_codec
 from nemo_ext.tts.offload import OffloadedModule, OffloadStats
-from nemo_ext.tts.offload.auxiliary_models import AuxiliaryModelOffloader, thaw_buffers
+from nemo_ext.tts.offload.auxiliary_models import AuxiliaryModelOffloader, clone_inference_buffers
 from nemo_ext.tts.options import offload_options
 from nemo_ext.tts.stock import EasyMagpieTTSModel, EasyMagpieTTSModelOnlinePO, MagpieTTSModel, warn_of_nemos_reader
 
@@ -36,7 +36,7 @@ class PlacementPolicy(Callback):
         for name, value in self._switches.items():
             check_flag(name, value)
         self._offloader: AuxiliaryModelOffloader | None = None
-        self._reference: AuxiliaryModelOffloader | None = None  # Of preference optimization's frozen copy.
+        self._reference: AuxiliaryModelOffloader | None = None  # For preference optimization's reference model.
         self._undo = ExitStack()
         self._in_training_batch = False
         self._epoch_needs_codec = False
@@ -110,7 +110,7 @@ class PlacementPolicy(Callback):
         for held in self._validation_models:
             held.evict()
         self._evict_idle_codec()
-        thaw_buffers(pl_module)
+        clone_inference_buffers(pl_module)
 
     on_test_start = on_validation_start
     on_test_end = on_validation_end
@@ -186,7 +186,7 @@ class PlacementPolicy(Callback):
                 offloader.codec.evict()
 
     def _refuse_use_in_training(self, held: OffloadedModule) -> None:
-        # An ASR model would otherwise just run on the CPU, slowly and without a word.
+        # An ASR model would otherwise just run on the CPU, slowly and with no warning.
         if self._in_training_batch and not held.on_device:
             raise InputError(
                 f"a training step ran {held.name}, which is on the host outside validation; "

@@ -100,8 +100,8 @@ def _stock_recipe(training: list[Utterance], manifest: Path) -> DictConfig:
 
 def _error_rate(model: ASRModel, utterances: list[Utterance], sample_rate: int) -> float:
     audio = [load_audio(utterance, sample_rate) for utterance in utterances]
-    heard = [hypothesis.text for hypothesis in model.transcribe(audio, verbose=False)]
-    return word_error_rate(heard, [utterance.text for utterance in utterances])
+    transcripts = [hypothesis.text for hypothesis in model.transcribe(audio, verbose=False)]
+    return word_error_rate(transcripts, [utterance.text for utterance in utterances])
 
 
 def _loss_rows(*meters: StepMeter) -> list[list[str]]:

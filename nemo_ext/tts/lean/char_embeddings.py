@@ -12,14 +12,14 @@ from nemo_ext.tts.timeline import within
 
 
 @dataclass(frozen=True)
-class Spellings:
-    """What the encoder makes of a set of tokens. It sees one token's characters at a time, so a table will do."""
+class CharEmbeddings:
+    """The encoder's output for a set of tokens. It sees one token's characters at a time, so a lookup is exact."""
 
     tokens: Tensor  # Sorted, [count].
     embeddings: Tensor  # [count, width]
 
     @classmethod
-    def of(cls, encoder: Any, tokens: Iterable[int], device: torch.device) -> "Spellings":
+    def of(cls, encoder: Any, tokens: Iterable[int], device: torch.device) -> "CharEmbeddings":
         distinct = sorted(set(tokens))
         words = [encoder.subword_id_to_char_ids[token] for token in distinct]
         longest = max(map(len, words))
