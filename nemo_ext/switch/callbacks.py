@@ -98,6 +98,10 @@ class Accelerate(Callback, Serialization):
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
 
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        if self._trial is not None:
+            self._trial.before_step()
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if self._awaits_first_step:
             self._awaits_first_step = False
@@ -132,7 +136,7 @@ class Accelerate(Callback, Serialization):
             outcomes.skip("optimizer", next(filter(None, reasons.values()), "the model has no optimizer"))
 
     def _start_trial(self, model: LightningModule, choices: Choices, outcomes: Outcomes) -> None:
-        if (trial := Trial(model, choices)).entrants:
+        if (trial := Trial(model, choices)).places:
             self._trial = trial
             self._undo.callback(trial.close)
             outcomes.turn_on("timing", f"each swapped module against stock's, after {STEPS} steps")

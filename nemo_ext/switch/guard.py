@@ -89,7 +89,7 @@ class Guard:
             if isinstance(error, InputError) and backend not in ("auto", "torch"):
                 raise  # It was asked for by name.
             outcome = "differs from stock's" if isinstance(error, AssertionError) else "does not work here"
-            verdict = f"it {outcome} ({type(error).__name__}: {' '.join(str(error).split()):.200})"
+            verdict = f"it {outcome} ({summary(error)})"
         self._verdicts[key] = verdict
         return verdict
 
@@ -229,6 +229,11 @@ class StandsIn:
         if type(example) not in (Tensor, nn.Parameter):
             return f"its input is a {full_name(type(example))}"
         return NOTHING_TO_GAIN if is_too_small else None
+
+
+def summary(error: Exception) -> str:
+    """One short line for the log."""
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
 
 
 def transform_reason() -> str | None:

@@ -55,9 +55,11 @@ def _is_padding_unread(encoder: Any) -> bool:
         return False
     if any(is_foreign(getattr(model, name)) for name in _RECEIVERS if hasattr(type(model), name)):
         return False
+    if any(callable(vars(model)[name]) for name in _HEADS & vars(model).keys()):  # a function in a module's place
+        return False
     parts = {name: part for name, part in model._modules.items() if name not in _ELSEWHERE and part is not None}
     if "joint" in parts:
-        del parts["decoder"]  # A transducer's sees only the transcripts.
+        parts.pop("decoder", None)  # A transducer's sees only the transcripts.
     known = encoder.guard.notes.get("heads")
     if known is None or known[0] != parts or known[1].has_changed():
         known = encoder.guard.notes["heads"] = parts, *_judge(parts)

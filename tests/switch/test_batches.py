@@ -1,8 +1,11 @@
 """Under the switch a job gets stock's batches, and a long one does not end it."""
 
+import itertools
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from torch.utils.checkpoint import checkpoint
 
 from nemo_ext import Accelerate, PackedConformerEncoder
 from nemo_ext.asr.encoder.packed_pass import encode
@@ -10,7 +13,7 @@ from nemo_ext.asr.encoder.stock_dropouts import drawing_as_stock
 from nemo_ext.cli.profile.replay import Inspection
 from nemo_ext.ops import activation_budget
 from nemo_ext.ops.stock_draws import skip
-from tests.asr.encoder.pairs import features_for, stock_encoder, with_linear_adapters
+from tests.asr.encoder.pairs import assert_same, features_for, loss_of, packed_copy, stock_encoder, with_linear_adapters
 from tests.switch.jobs import fit, model_of, our_modules
 
 DROPOUTS = dict.fromkeys(("dropout", "dropout_att", "dropout_emb", "dropout_pre_encoder"), 0.1)
@@ -98,3 +101,20 @@ def test_the_encoder_recomputes_by_default_only_when_memory_is_short(corpus, mon
     least, same_weights = run()
     assert least < budgeted < 0.7 * everything and by_default == everything == run(recompute=False)[0]
     torch.testing.assert_close(same_weights, weights, rtol=0, atol=0)
+
+
+def test_a_budget_serves_a_second_run_of_the_same_model(corpus):
+    model = model_of("ctc", corpus)
+    for _ in range(2):
+        fit(model, Accelerate(encoder={"activation_budget": "1GiB"}), max_steps=1)
+    assert (model.encoder.recompute, model.encoder.activation_budget) == ("auto", "1GiB")
+
+
+def test_a_checkpointed_encoder_has_stocks_gradients_though_memory_runs_short_between_its_passes(monkeypatch):
+    free = itertools.cycle([2**40, 0])
+    monkeypatch.setattr(activation_budget, "free_bytes", lambda device: next(free))
+    stock = stock_encoder()
+    ours, (features, lengths) = packed_copy(stock, recompute="auto"), features_for(stock, [50, 19])
+    for encoder in (ours, stock):
+        loss_of(*checkpoint(encoder, audio_signal=features, length=lengths, use_reentrant=False)).backward()
+    assert_same(*([weight.grad for weight in each.parameters()] for each in (ours, stock)))

@@ -1,6 +1,8 @@
 """A TDT model after `change_vocabulary`, against the same model saved and restored."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from omegaconf import OmegaConf
 
 from nemo_ext import Accelerate
 from tests.support.tiny_asr import LABELS, WIDTH, build_model, data
-from tests.switch.jobs import fit, the_variable, train_by_hand
+from tests.switch.jobs import batch_of, fit, the_variable, train_by_hand
 
 OURS = {"_target_": "nemo.collections.ext.FusedTransducerJoint"}
 SETTINGS = {"loss": {"tdt_kwargs": {"sigma": 0.05}}, "rnnt_reduction": "mean_volume"}
@@ -101,3 +103,23 @@ def test_a_loss_that_the_script_gave_to_the_joint_alone_stays(reduction, tokeniz
     model.joint.set_loss(own := RNNTLoss(model.joint.num_classes_with_blank - 1, reduction))
     losses_of(model, corpus, Accelerate(encoder=False, front_end=False))
     assert model.joint.loss is own
+
+
+def test_a_step_frees_its_tensors_without_the_garbage_collector(tokenizers):
+    """A missing key of a struct config raises inside OmegaConf, which leaves a cycle through the calling frames."""
+    model = with_a_new_vocabulary("characters", tokenizers)
+    model.loss = RNNTLoss(model.joint.num_classes_with_blank - 1)
+    model.joint.set_loss(model.loss)
+    del model.cfg["loss"]
+    OmegaConf.set_struct(model.cfg, True)
+    with the_variable():
+        train_by_hand(model, 1)
+        model.log_dict, batch = lambda *_: None, batch_of()
+        audio = weakref.ref(batch[0])
+        gc.disable()
+        try:
+            model.training_step(batch, 0)["loss"].backward()
+            del batch
+            assert audio() is None
+        finally:
+            gc.enable()

@@ -1,6 +1,7 @@
 """The feature `optimizer`, against stock's Adam and AdamW."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,10 +18,10 @@ from tests.switch.jobs import fit, model_of, verdicts
 ONLY_THE_OPTIMIZER = dict.fromkeys(("front_end", "spec_augment", "encoder"), False)
 
 
-def adam_model(corpus, name="adamw", **options):
+def adam_model(corpus, name="adamw", encoder=None, **options):
     schedule = {"name": "CosineAnnealing", "warmup_steps": 1, "max_steps": 12}
     optim = {"name": name, "lr": 1e-2, "weight_decay": 0.1, "eps": 1e-4, "sched": schedule}
-    return model_of("ctc", corpus, spec_augment=None, optim=optim | options)
+    return model_of("ctc", corpus, spec_augment=None, encoder=encoder or {}, optim=optim | options)
 
 
 def fused_count(tally):
@@ -94,3 +95,36 @@ def test_a_gradient_in_another_layout_gets_stocks_update_and_the_counts_are_save
         torch.testing.assert_close(ours.state_dict()["state"], stock.state_dict()["state"])
     assert fused_count(tally) == 2
     torch.testing.assert_close(*weights)
+
+
+def test_an_update_that_fails_leaves_stocks_state_to_save():
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer, weight.grad = torch.optim.AdamW([weight]), torch.ones(3)
+    with fused_updates(optimizer):
+        optimizer.param_groups[0]["eps"] = None
+        with pytest.raises(TypeError):
+            optimizer.step()
+        assert optimizer.state_dict()["param_groups"][0]["fused"] is None
+
+
+def test_a_group_that_is_added_in_mid_run_is_fused_too():
+    def train(context):
+        torch.manual_seed(0)
+        first, later = (torch.nn.Parameter(torch.ones(5)) for _ in range(2))
+        with context(optimizer := torch.optim.AdamW([first], 0.1)):
+            for step in range(3):
+                if step == 1:
+                    optimizer.add_param_group({"params": [later], "lr": 0.3})
+                first.grad, later.grad = torch.randn(2, 5)
+                optimizer.step()
+        return first, later, optimizer.state_dict()["state"]
+
+    with Tally() as tally:
+        torch.testing.assert_close(train(fused_updates), train(nullcontext))
+    assert fused_count(tally) == 5
+
+
+def test_weights_that_it_would_never_fuse_are_reported(corpus):
+    model = adam_model(corpus, encoder={"subsampling": "striding", "subsampling_factor": 4})
+    model.encoder.pre_encode.to(memory_format=torch.channels_last)
+    assert "not contiguous" in verdicts(fit(model, Accelerate(**ONLY_THE_OPTIMIZER), max_steps=1)[1])["optimizer"]

@@ -15,9 +15,9 @@ from nemo_ext import Accelerate
 from nemo_ext.cli.measuring.tally import Tally
 from nemo_ext.replacements import BY_FEATURE
 from nemo_ext.switch.guard import StandsIn
-from nemo_ext.switch.timing import calls, contest, trial
+from nemo_ext.switch.timing import calls, measure, trial
 from tests.support.ranks import on_ranks
-from tests.support.tiny_asr import INTER_CTC, make_trainer
+from tests.support.tiny_asr import INTER_CTC, data, make_trainer
 from tests.switch.jobs import fit, model_of, our_modules
 
 RANDOM = {
@@ -29,7 +29,7 @@ RANDOM = {
 @contextmanager
 def a_clock(*slow):
     """Stock's call takes 2 s, and 2 more for each layer. Ours takes half that, or twice that if it is `slow`."""
-    reading, forward = [0.0], contest._forward
+    reading, forward = [0.0], measure._forward
 
     def charged(module, *args):
         is_slow = isinstance(module, tuple(BY_FEATURE[feature].our_class() for feature in slow))
@@ -37,7 +37,7 @@ def a_clock(*slow):
         reading[0] += rate * (1 + len(getattr(module, "layers", ())))
         return forward(module, *args)
 
-    with mock.patch.object(contest, "_forward", charged), mock.patch.object(contest, "now", lambda _: reading[0]):
+    with mock.patch.object(measure, "_forward", charged), mock.patch.object(measure, "now", lambda _: reading[0]):
         yield
 
 
@@ -93,6 +93,33 @@ def test_a_slower_module_stays_for_a_reason(corpus, monkeypatch, choice, free, d
     assert re.fullmatch(f"stays: 0.50× .*; {reason}.*", rows_of(log)["encoder"]) and "encoder" in our_modules(model)
 
 
+def test_memory_that_the_optimizer_has_yet_to_take_is_not_free(corpus, monkeypatch):
+    monkeypatch.setattr(trial, "free_bytes", lambda device: 2**25)
+    model = model_of("ctc", corpus, optim={"name": "adamw"})
+    model.ballast = torch.nn.Parameter(torch.zeros(2**22))  # Adam's moments for it fill that memory.
+    with a_clock("encoder"):
+        _, log = fit(model, Accelerate(timing=True), accumulate_grad_batches=3, max_steps=1)
+    assert rows_of(log)["encoder"].endswith("the job needs the memory")
+
+
+def test_a_larger_validation_batch_is_not_the_one_that_is_timed(corpus):
+    model = model_of("ctc", corpus, validation_ds=data(corpus, 24))
+    with a_clock():
+        _, log = fit(model, Accelerate(timing=True), limit_val_batches=1, num_sanity_val_steps=1, val_check_interval=1)
+    assert "; keeps " in rows_of(log)["encoder"]  # Only a call with gradients keeps anything.
+
+
+def test_a_hook_that_is_added_after_the_first_step_sees_only_the_jobs_calls(corpus):
+    model, seen = model_of("ctc", corpus), []
+
+    def add_hook(trainer, *_):
+        if trainer.global_step == 1:
+            model.encoder.layers[0].register_forward_hook(lambda *_: seen.append(trainer.global_step))
+
+    fit(model, Accelerate(timing=True), LambdaCallback(on_train_batch_start=add_hook))
+    assert seen == [1, 2]
+
+
 def test_a_joint_stays_where_stocks_loss_cannot_run(corpus):
     with a_clock("joint"):
         _, log = fit(model_of("tdt", corpus), Accelerate(timing=True))
@@ -106,16 +133,16 @@ def recorded_calls(model):
         for row in BY_FEATURE.values():
             found[row.feature] = (module := getattr(model, row.attribute)), calls.stop_recording(module)
 
-    fit(model, Accelerate(timing=True), LambdaCallback(on_train_batch_end=keep), max_steps=1)
+    fit(model, Accelerate(timing=True), LambdaCallback(on_before_optimizer_step=keep), max_steps=1)
     return found
 
 
 def test_a_deep_encoder_is_worked_out_from_two_shallow_copies(corpus, monkeypatch):
     encoder, call = recorded_calls(model_of("tdt", corpus, encoder={"n_layers": 7}))["encoder"]
     with a_clock():
-        worked_out = contest.compare("encoder", encoder, call)
-        monkeypatch.setattr(contest, "_DEEPEST", 7)
-        whole = contest.compare("encoder", encoder, call)
+        worked_out = measure.compare("encoder", encoder, call)
+        monkeypatch.setattr(measure, "_DEEPEST", 7)
+        whole = measure.compare("encoder", encoder, call)
     assert worked_out.remark and not whole.remark
     assert [*worked_out.stock, *worked_out.ours] == pytest.approx([*whole.stock, *whole.ours], rel=0.01)
 
@@ -131,18 +158,18 @@ def test_stock_runs_only_on_rows_that_fit(corpus, monkeypatch):
 
     for feature, (module, call) in recorded_calls(model_of("tdt", corpus, **RANDOM)).items():
         with a_clock(), Peak() as peak:
-            contest.compare(feature, module, call)
-        monkeypatch.setattr(contest, "free_bytes", lambda device: peak.most)
-        fitting = contest.fitting_rows(feature, module, call)
+            measure.compare(feature, module, call)
+        monkeypatch.setattr(measure, "free_bytes", lambda device: peak.most)
+        fitting = measure.fitting_rows(feature, module, call)
         assert fitting is None or len(fitting.example) < len(call.example), feature
-    monkeypatch.setattr(contest, "free_bytes", lambda device: 0)
+    monkeypatch.setattr(measure, "free_bytes", lambda device: 0)
     _, log = fit(model_of("ctc", corpus), Accelerate(timing=True))
     assert set(rows_of(log).values()) == {"stays: not timed: stock's may not fit in memory"}
 
 
 def test_a_copy_joins_no_collective(corpus):
     encoder, call = recorded_calls(model_of("tdt", corpus, **RANDOM))["encoder"]
-    copy = contest._encoder_copy(torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder), call, 2)
+    copy = measure._encoder_copy(torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder), call, 2)
     assert [type(each.layers[0].conv.batch_norm).__name__ for each in (encoder, copy)] == [
         "SyncBatchNorm",
         "BatchNorm1d",

@@ -132,6 +132,17 @@ def test_a_torch_layer_in_a_stock_head_may_mix_frames():
     assert losses == pytest.approx(expected, rel=1e-4) and "stock's code" not in log
 
 
+def test_a_plain_function_in_the_place_of_the_loss_sees_stocks_padded_frames():
+    def script():
+        model = build_model("ctc")
+        del model.loss
+        model.loss = lambda log_probs, **_: log_probs.square().mean()
+        return train_by_hand(model)
+
+    expected, losses, _ = on_stock_and_switched(script)
+    assert losses == pytest.approx(expected, rel=1e-5)
+
+
 def test_threads_that_all_make_a_first_call_get_stocks_transcripts():
     def script():
         model, (audio, lengths, *_) = build_model("ctc").eval(), batch_of()

@@ -7,6 +7,7 @@ from nemo_ext.ops.activation_budget import ActivationBudget, LayerBytes
 from nemo_ext.ops.packed import Variant
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.reference import Kernels
+from nemo_ext.switch.callers import stack
 
 _WIDEST = torch.float64.itemsize
 # In frames of the residual stream: a linear adapter's input, its norm's result, its own output and its dropout's mask.
@@ -27,12 +28,19 @@ def blocks_to_recompute(
     # Counted from the sizes, since a walk over the parameters would cost the host a millisecond.
     trained = sum(layer.feed_forward1.linear1.weight.requires_grad for layer in encoder.layers)
     gradients = trained * (8 * sizes.width + 4 * sizes.hidden) * sizes.width * stream
-    return budget.layers_to_recompute(
+    count = budget.layers_to_recompute(
         [subsampling] + [_layer_bytes(layout, kernels, sizes)] * layers,
         layout.starts.device,
         other_kept=projection + frames_of_stream * sizes.width * stream + layout.starts.untyped_storage().nbytes(),
         reserve=gradients,
     )
+    # A checkpoint repeats the pass when the free memory has changed, and needs it to save the same tensors.
+    follows_free_memory = budget.recompute == "auto" and budget.limit is None
+    return 0 if count and follows_free_memory and _is_checkpointed() else count
+
+
+def _is_checkpointed() -> bool:
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in stack())
 
 
 def _layer_bytes(layout: Layout, kernels: Kernels, sizes: Variant) -> LayerBytes:

@@ -21,7 +21,8 @@ def drawing_as_stock(encoder: Any, features: Tensor, is_subsampled: bool) -> Abs
         subsampling = encoder.pre_encode
         frames = Strides(subsampling._sampling_num, 2 if subsampling.is_causal else 1).lengths(features.shape[2])
     dropouts = [cells for cells in _dropout_cells(encoder, len(features), int(frames)) if cells]
-    return in_place_of(dropouts, uniforms=sum(encoder.training and chance > 0 for chance in encoder.layer_drop_probs))
+    drop_probabilities = encoder.layer_drop_probs[: len(encoder.layers)] if encoder.training else ()
+    return in_place_of(dropouts, uniforms=sum(probability > 0 for probability in drop_probabilities))
 
 
 def _dropout_cells(encoder: Any, rows: int, frames: int) -> Iterator[int]:

@@ -39,6 +39,10 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
             check_flag("zero_padding", options["zero_padding"])
         ActivationBudget.from_options(options.get("recompute", False), options.get("activation_budget"))
 
+    def set_options(self, options: Options) -> None:
+        """These two are valid only as a pair, so one that is given is checked with the other's current value."""
+        super().set_options({"recompute": self.recompute, "activation_budget": self.activation_budget} | options)
+
     def make_own(self) -> None:
         super().make_own()
         self.__class__ = BY_FEATURE["encoder"].our_class()

@@ -24,8 +24,10 @@ class Call(NamedTuple):
         return self._replace(inputs={name: _detached(each, step=2) for name, each in self.inputs.items()})
 
 
-def start_recording(module: Any) -> None:
-    module.guard.notes[_NOTE] = None
+def start_recording(module: Any, largest: Call | None) -> None:
+    """`largest` is the call to keep unless a larger one comes."""
+    if getattr(module, "is_switched", False):
+        module.guard.notes[_NOTE] = largest
 
 
 def record(module: Any, inputs: dict[str, Any], **attributes: Any) -> None:
