@@ -53,12 +53,12 @@ def install() -> None:
 
 
 def _watch_nemo() -> None:
-    """Lightning tells us of each Trainer, but nothing tells us of a model that is called without one."""
+    """Hook NeMo's modules as they are imported, for scripts with no Trainer. Lightning's entry point covers others."""
     if not _HOOKS or os.environ.get("NEMO_EXT", "0") in ("", "0"):
         return
     try:
         from wrapt import register_post_import_hook
-    except ImportError:  # NeMo needs it too, so this is a program that asks whether NeMo is installed.
+    except ImportError:  # NeMo needs it too, so NeMo is not installed and this import will fail.
         return
     while _HOOKS:
         module, hook = _HOOKS.popitem()

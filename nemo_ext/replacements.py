@@ -16,11 +16,11 @@ Options = dict[str, Any]
 
 @dataclass(frozen=True)
 class Replacement:
-    """One module of a model that we can stand in for.
+    """One module of a model that we can replace.
 
     Attributes:
-        feature: what users call it.
-        name: our class. It is a `switch.guard.StandsIn`.
+        feature: its name in `NEMO_EXT` and `Accelerate`.
+        name: our class. It is a `switch.guard.Swappable`.
         home: the Python module that defines it.
         stock_targets: every spelling of stock's class. Converting to stock writes the first.
         attribute: where a model keeps the module.
@@ -99,7 +99,7 @@ REPLACEMENTS = (
 )
 BY_FEATURE = {replacement.feature: replacement for replacement in REPLACEMENTS}
 
-# A whole model, named by `target` and converted by `conversion/emtts.py`.
+# A whole model, named by `target` and converted by `cli/convert/emtts.py`.
 EMTTS_TARGET = PREFIX + "OffloadedEasyMagpieTTSModel"
 STOCK_EMTTS_TARGETS = (
     "nemo.collections.tts.models.easy_magpietts.EasyMagpieTTSModel",

@@ -10,18 +10,17 @@ import torch
 from nemo.collections.asr.parts.preprocessing.features import FilterbankFeatures
 from torch import Tensor
 
-from nemo_ext.asr.normalizing_module import NormalizingModule
-from nemo_ext.asr.packed_sequences import packed_features, padded_rows
+from nemo_ext.asr.common import NormalizingModule
 from nemo_ext.attributes import overridden
 from nemo_ext.ops.arguments import checked_lengths, generator_or_global
 from nemo_ext.ops.log_mel import as_float32, log_mel
 from nemo_ext.ops.log_mel.reference import LogMelOptions, spectrogram
 from nemo_ext.switch.checks import front_end
-from nemo_ext.switch.guard import StandsIn
+from nemo_ext.switch.guard import Swappable
 from nemo_ext.switch.watch import is_foreign
 
 
-class FusedFilterbankFeatures(StandsIn, NormalizingModule, FilterbankFeatures):
+class FusedFilterbankFeatures(Swappable, NormalizingModule, FilterbankFeatures):
     """Stock's featurizer, with its attributes and its two buffers, running on the fused op."""
 
     window: Tensor
@@ -44,7 +43,7 @@ class FusedFilterbankFeatures(StandsIn, NormalizingModule, FilterbankFeatures):
 
     @classmethod
     def convert(cls, stock: Any, rng: random.Random | None) -> Self:
-        """Make `stock` one of these, in place, with what it has worked out or loaded."""
+        """Make `stock` one of these, in place, keeping its window and filterbank."""
         # Stock stores a `forward` bound to itself, which breaks pickling and makes a deep copy run the original.
         if not is_foreign(vars(stock).get("forward")):
             vars(stock).pop("forward", None)
@@ -78,11 +77,6 @@ class FusedFilterbankFeatures(StandsIn, NormalizingModule, FilterbankFeatures):
             dtype=dtype,
             backend=self.backend,
         )
-
-    def forward_packed(self, x: Tensor, seq_len: Tensor, cu_seqlens: Tensor) -> Any:
-        """What a later NeMo calls on rows laid end to end. Inherited, it would run stock's code and not ours."""
-        audio, _ = padded_rows(x, seq_len, max(seq_len.tolist(), default=0))
-        return packed_features(*self.forward(audio, seq_len), self.pad_value)
 
     @torch.compiler.disable
     def _draw_narrowband(self, audio: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ from nemo.core.neural_types import LengthsType, MelSpectrogramType, NeuralType, 
 from torch import Tensor
 from torch.nn import functional
 
-from nemo_ext.asr.neural_types import light_typecheck
-from nemo_ext.asr.normalizing_module import NormalizingModule
+from nemo_ext.asr.common import NormalizingModule, light_typecheck
 from nemo_ext.asr.preprocessor import STOCK_ARGUMENTS
 from nemo_ext.asr.preprocessor_arguments import checked_arguments
 from nemo_ext.checks import is_whole, require

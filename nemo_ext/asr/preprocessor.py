@@ -10,26 +10,23 @@ from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor
 from nemo.collections.asr.parts.preprocessing.features import FilterbankFeatures
 from torch import Tensor
 
+from nemo_ext.asr.common import NotScriptable, light_typecheck
 from nemo_ext.asr.featurizer import FusedFilterbankFeatures, log_mel_options
-from nemo_ext.asr.neural_types import light_typecheck
-from nemo_ext.asr.not_scriptable import NotScriptable
 from nemo_ext.asr.preprocessor_arguments import TAPERED_WINDOWS, arguments_for_stock
-from nemo_ext.checks import check_names
 from nemo_ext.errors import InputError
 from nemo_ext.ops.arguments import outside_reason, own_generator, plain
-from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.log_mel import log_mel
 from nemo_ext.ops.normalize.options import FIXED, fixed_statistics, kind_of
 from nemo_ext.ops.stock_draws import must_draw_as_stock
 from nemo_ext.replacements import Options
 from nemo_ext.switch.checks import front_end
-from nemo_ext.switch.guard import StandsIn, newer_arguments, refuse_newer_arguments
+from nemo_ext.switch.guard import Swappable, refuse_newer_arguments, unknown_argument_reason
 from nemo_ext.switch.timing.calls import record
 
 STOCK_ARGUMENTS = tuple(inspect.signature(AudioToMelSpectrogramPreprocessor.__init__).parameters)[1:]
 
 
-class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreprocessor):
+class FusedMelPreprocessor(Swappable, NotScriptable, AudioToMelSpectrogramPreprocessor):
     """`AudioToMelSpectrogramPreprocessor` in one fused pass, with the same arguments, state dict and results.
 
     Args:
@@ -79,7 +76,7 @@ class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreproc
         given = {name: value for name, value in locals().items() if name in STOCK_ARGUMENTS}
         arguments = arguments_for_stock(given)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Empty filters")  # ours, below, names the recipe's options
+            warnings.filterwarnings("ignore", "Empty filters")  # `_check_buffers` warns, and names the options
             super().__init__(**arguments)
         stock = self.featurizer
         if window in TAPERED_WINDOWS:
@@ -89,11 +86,6 @@ class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreproc
         FusedFilterbankFeatures.convert(stock, own_generator(rng))
         self.set_options({"backend": backend})
         self._check_buffers(arguments["features"] * arguments["frame_splicing"])
-
-    @classmethod
-    def check_options(cls, options: Options) -> None:
-        check_names(cls.__name__, options, cls.OWN_ATTRIBUTES)
-        check_backend(options.get("backend", "auto"))
 
     def set_options(self, options: Options) -> None:
         super().set_options(options)
@@ -117,7 +109,7 @@ class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreproc
         return getattr(bound, "__self__", self.featurizer)
 
     def normalization(self, device: torch.device) -> tuple[int, Tensor | None]:
-        """The kind that stock's featurizer is set to, and its fixed statistics."""
+        """The kind of normalization that stock's featurizer is set to, and its fixed statistics."""
         setting, notes = self.running_featurizer.normalize, self.guard.notes
         if (kind := kind_of(setting)) != FIXED:
             return kind, None
@@ -127,7 +119,7 @@ class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreproc
         return kind, notes["statistics"]
 
     def fused_features(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """From stock's featurizer as it is, buffers that a cast has rounded included."""
+        """Features from the settings and buffers of stock's featurizer, even if a cast has rounded the buffers."""
         stock, (kind, fixed) = self.running_featurizer, self.normalization(audio.device)
         window, filters = (each.to(audio.device, torch.float32) for each in (stock.window, stock.fb))
         options, dtype = log_mel_options(stock, kind), self.dtype_sentinel_tensor.dtype
@@ -160,13 +152,13 @@ class FusedMelPreprocessor(StandsIn, NotScriptable, AudioToMelSpectrogramPreproc
         return self.featurizer(input_signal, length, dtype=self.dtype_sentinel_tensor.dtype)
 
     def _needs_stock(self, audio: Tensor, lengths: Tensor, newer: Options) -> bool:
-        if newer and (unknown := newer_arguments(AudioToMelSpectrogramPreprocessor.forward, newer)):
-            return bool(self.report(f"it does not know the argument {', '.join(unknown)}"))
+        if reason := unknown_argument_reason(AudioToMelSpectrogramPreprocessor.forward, newer):
+            return bool(self.report(reason))
         if not isinstance(self.featurizer, FusedFilterbankFeatures) and not self.is_switched:
             return bool(self.report("its featurizer has been replaced"))
         if not self.is_switched:
             return bool(self.fallback_reason(audio))
-        if self.fallback_reason(audio, is_too_small=len(audio) == 1 and not torch.is_grad_enabled()):
+        if self.fallback_reason(audio, has_no_gain=len(audio) == 1 and not torch.is_grad_enabled()):
             return True
         stock = self.running_featurizer
         is_plain = audio.dim() == 2 and audio.is_floating_point() and lengths.shape == audio.shape[:1]

@@ -43,22 +43,22 @@ _RULES: list[tuple[tuple[str, ...], Callable[[Any], bool], str]] = [
         "a number, 'tiny' or 'eps'",
     ),
 ]
-_SWITCHES = ("log", "exact_pad", "use_torchaudio", "stft_exact_pad", "stft_conv")
+_FLAGS = ("log", "exact_pad", "use_torchaudio", "stft_exact_pad", "stft_conv")
 
 
 def checked_arguments(given: dict[str, Any]) -> dict[str, Any]:
-    """Check each of the arguments in `given` on its own, and make its numbers Python's."""
+    """Check each of the arguments in `given` on its own, and convert numpy's numbers to Python's."""
     for names, holds, expected in _RULES:
         for name in names:
             if name in given:
                 require(holds(given[name]), name, given[name], expected)
-    for name in _SWITCHES:
+    for name in _FLAGS:
         check_loose_flag(name, given.get(name))
     return {name: int(value) if name in _COUNTS else plain(value) for name, value in given.items()}
 
 
 def arguments_for_stock(given: dict[str, Any]) -> dict[str, Any]:
-    """Check all the arguments together, and respell the values that are sound but crash stock's constructor."""
+    """Check all the arguments together, and rewrite the valid values that would crash stock's constructor."""
     given = checked_arguments(given)
     taps, hop = _samples(given, "window_size"), _samples(given, "window_stride")
     n_fft = given["n_fft"] or 1 << (taps - 1).bit_length()

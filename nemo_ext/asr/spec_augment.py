@@ -11,9 +11,7 @@ from nemo.collections.asr.modules import SpectrogramAugmentation
 from nemo.collections.asr.parts.submodules.spectr_augment import SpecAugment, SpecCutout
 from torch import Tensor
 
-from nemo_ext.asr.neural_types import light_typecheck
-from nemo_ext.asr.not_scriptable import NotScriptable
-from nemo_ext.asr.packed_sequences import padded_rows
+from nemo_ext.asr.common import NotScriptable, light_typecheck
 from nemo_ext.checks import check_names, require
 from nemo_ext.errors import InputError
 from nemo_ext.ops.arguments import check_loose_flag, checked_lengths, is_real, outside_reason, own_generator, plain
@@ -23,7 +21,7 @@ from nemo_ext.ops.masks.sampler import MaskSampler
 from nemo_ext.ops.masks.settings import MaskSettings
 from nemo_ext.replacements import Options
 from nemo_ext.switch.checks import spec_augment as spec_augment_checks
-from nemo_ext.switch.guard import StandsIn, argument_names, newer_arguments, refuse_newer_arguments
+from nemo_ext.switch.guard import Swappable, argument_names, refuse_newer_arguments, unknown_argument_reason
 from nemo_ext.switch.timing.calls import record
 from nemo_ext.switch.watch import is_foreign
 
@@ -35,10 +33,10 @@ _IN_CHILDREN = [
 ]
 _SETTINGS = [field.name for field in dataclasses.fields(MaskSettings)]
 _ON_THE_MODULE = ("mask_value", "backend", "inplace")
-_SWITCHES = ("use_vectorized_spec_augment", "use_numba_spec_augment", "legacy_mode", "inplace")
+_FLAGS = ("use_vectorized_spec_augment", "use_numba_spec_augment", "legacy_mode", "inplace")
 
 
-class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
+class FastSpecAugment(Swappable, NotScriptable, SpectrogramAugmentation):
     """`SpectrogramAugmentation` in one pass. By default it masks the same cells, within each row's length.
 
     Symbols are those of Park et al. (2019, 2020): `freq_masks` is m_F, `freq_width` F, `time_masks` m_T, and
@@ -106,7 +104,7 @@ class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
     @classmethod
     def check_options(cls, options: Options) -> None:
         check_names(cls.__name__, options, argument_names(FastSpecAugment))
-        for name in _SWITCHES:
+        for name in _FLAGS:
             check_loose_flag(name, options.get(name))
         fill = options.get("mask_value", 0.0)
         require(fill == "mean" or is_real(fill), "mask_value", fill, "a number or 'mean'")
@@ -176,7 +174,7 @@ class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
         for name, value in running.items():
             known = getattr(settings, name)
             if known != value or isinstance(known, float) != isinstance(value, float):  # 1 frame is not a share of 1.0.
-                return self._adopt(running)
+                return self._update_settings(running)
         return settings
 
     @light_typecheck
@@ -202,10 +200,8 @@ class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
         return apply_masks(features, length, masks, fill=fill, inplace=inplace, backend=self.backend)
 
     def _input_reason(self, features: Tensor, length: Tensor, newer: Options) -> str | None:
-        if newer and (unknown := newer_arguments(SpectrogramAugmentation.forward, newer)):
-            return f"it does not know the argument {', '.join(unknown)}"
-        if not self.draws_as_stock:
-            return None
+        if (reason := unknown_argument_reason(SpectrogramAugmentation.forward, newer)) or not self.draws_as_stock:
+            return reason
         try:
             self.current_settings()
         except InputError as error:
@@ -224,18 +220,14 @@ class FastSpecAugment(StandsIn, NotScriptable, SpectrogramAugmentation):
         }
 
     @torch.compiler.disable
-    def _adopt(self, running: Options) -> MaskSettings:
+    def _update_settings(self, running: Options) -> MaskSettings:
         self.sampler.settings = _settings(self.sampler.settings, running)
         return self.sampler.settings
 
-    def forward_packed(self, input_spec: Any) -> Any:
-        """What a later NeMo calls on rows laid end to end. Inherited, it would leave our options out."""
-        if self.draws_as_stock:
-            return super().forward_packed(input_spec)
-        width = input_spec.padded_length or input_spec.max_seqlen
-        padded, is_valid = padded_rows(input_spec.data, input_spec.lengths, width)
-        masked = self.forward(input_spec=padded.transpose(1, 2), length=input_spec.lengths)
-        return input_spec.with_data(masked.transpose(1, 2)[is_valid])
+    def forward_packed(self, *args: Any, **kwargs: Any) -> Any:
+        """NeMo calls this after release 3.0. Stock's code ignores our options, so the log must say that it ran."""
+        self.report("NeMo passed it packed features")
+        return super().forward_packed(*args, **kwargs)
 
 
 def _settings(settings: MaskSettings, options: Options) -> MaskSettings:

@@ -1,1 +1,1 @@
-"""The switch: choosing features, swapping our classes into a model in place, and keeping them true to stock."""
+"""The switch: choosing features, swapping our classes into a model in place, and checking them against stock."""

@@ -1,4 +1,4 @@
-"""Giving a model that is already built our classes for good, as the `_target_` lines would have."""
+"""`accelerate`: the effect of the `_target_` lines, config included, on a model that is already built."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import ALL, BY_FEATURE, REPLACEMENTS, Options, Replacement, replacements_named
-from nemo_ext.switch.guard import StandsIn
+from nemo_ext.switch.guard import Swappable
 from nemo_ext.switch.outcomes import Outcomes
 from nemo_ext.switch.swap import class_reason, swap_modules, unchanged_on_error
 
@@ -74,7 +74,7 @@ def _take_over_the_defaults(model: ModelPT) -> list[Replacement]:
             if reason := class_reason(model, row):
                 logging.warning(f"nemo_ext leaves model.{row.attribute} as it is: {reason}.")
                 continue
-            if not isinstance(module, StandsIn):
+            if not isinstance(module, Swappable):
                 row.our_class().take_over(module)
             chosen.append(row)
     return chosen
@@ -91,13 +91,13 @@ def _swap_those_that_fit(model: ModelPT, modules: str | Sequence[str], options: 
             outcomes.skip(row.feature, str(class_reason(model, row)))
     swap_modules(model, outcomes, dict.fromkeys(BY_FEATURE, options), backward=True)
     outcomes.log(BY_FEATURE)
-    return [row for row in wanted if isinstance(getattr(model, row.attribute, None), StandsIn)]
+    return [row for row in wanted if isinstance(getattr(model, row.attribute, None), Swappable)]
 
 
 def _section_of(model: ModelPT, row: Replacement) -> Options:
-    """A script that replaces the front end tells only the new module; NeMo tells the model of other changes."""
-    own, models = getattr(getattr(model, row.attribute), "_cfg", None), model.cfg.get(row.config_key)
-    section: Any = (own or models if row.by_default else models or own) or {}
+    """The module's config. A replaced front end has it on the module; NeMo keeps the others' in `model.cfg`."""
+    own, in_model = getattr(getattr(model, row.attribute), "_cfg", None), model.cfg.get(row.config_key)
+    section: Any = (own or in_model if row.by_default else in_model or own) or {}
     if isinstance(section, DictConfig):
         section = OmegaConf.to_container(section)
     section = {**section, **(section.get("params") or {})}  # Old checkpoints have `cls` and `params`.

@@ -9,7 +9,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from nemo.core.classes.common import Serialization
 
 from nemo_ext.ops.backend import check_backend
 from nemo_ext.replacements import REPLACEMENTS
@@ -17,16 +16,16 @@ from nemo_ext.switch import idle
 from nemo_ext.switch.accelerate import accelerate
 from nemo_ext.switch.choices import CALLBACKS, FEATURES, VARIABLE, Choices, callback_class
 from nemo_ext.switch.first_call import TTS_STEPS, running
-from nemo_ext.switch.optimizer import fused_updates, why_not_fused
+from nemo_ext.switch.optimizer import fused_updates, unfused_reason
 from nemo_ext.switch.outcomes import Outcomes
 from nemo_ext.switch.swap import keep_stock, swap_modules
 from nemo_ext.switch.tdt_loss import restore_tdt_loss
 from nemo_ext.switch.timing.trial import STEPS, Trial
 from nemo_ext.switch.unused import refuse_an_ignored_model_class, warn_of_idle_modules
+from nemo_ext.switch.yaml_callback import YamlCallback
 
 
-# NeMo's allow-list takes a callback under `nemo.collections` only if it is also a `Serialization`.
-class Accelerate(Callback, Serialization):
+class Accelerate(YamlCallback):
     """Turns on all that fits this model and loader and keeps the batches and the maths. `NEMO_EXT=1` adds it.
 
     The model's config is left alone, so what the run saves opens without this package.
@@ -48,11 +47,11 @@ class Accelerate(Callback, Serialization):
         self._trial: Trial | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        idle.settle(VARIABLE)  # A strategy that spawns its ranks runs a copy.
+        idle.mark_used(VARIABLE)  # A strategy that spawns its ranks runs a copy.
         return dict(vars(self))
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        idle.settle(VARIABLE)
+        idle.mark_used(VARIABLE)
         # The recipe may list one and the variable add another. The first acts for all, and later choices win.
         switches = [each for each in trainer.callbacks if isinstance(each, Accelerate)]
         if switches[0] is not self:
@@ -66,22 +65,22 @@ class Accelerate(Callback, Serialization):
         outcomes = Outcomes.for_stage(choices, FEATURES, stage)
         self._pending = choices, outcomes
         strategy = trainer.strategy
-        is_whole = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not hasattr(
+        is_unsharded = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not hasattr(
             strategy, "deepspeed_engine"
         )
         for row in REPLACEMENTS:
-            if not is_whole and outcomes.undecided([row.feature]):
-                outcomes.skip(row.feature, f"{type(strategy).__name__} takes the modules apart")
-            if not is_whole or choices.why_off(row.feature):
+            if not is_unsharded and outcomes.undecided([row.feature]):
+                outcomes.skip(row.feature, f"{type(strategy).__name__} shards the modules")
+            if not is_unsharded or choices.disabled_reason(row.feature):
                 keep_stock(pl_module, row)
-        if not is_whole and outcomes.undecided(["optimizer"]):
-            outcomes.skip("optimizer", f"{type(strategy).__name__} takes the optimizer apart")
+        if not is_unsharded and outcomes.undecided(["optimizer"]):
+            outcomes.skip("optimizer", f"{type(strategy).__name__} shards the optimizer")
         if outcomes.undecided(["tts_step"]):
             self._start_tts_step(pl_module, outcomes)
         self._add_callbacks(trainer, stage, choices, outcomes)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The first moment at which the model is on its device."""
+        """The modules are swapped here, in the first hook at which the model is on its device."""
         if self._pending is None:
             return
         (choices, outcomes), self._pending = self._pending, None
@@ -123,10 +122,10 @@ class Accelerate(Callback, Serialization):
             outcomes.skip("tts_step", reason)
         else:
             import_module("nemo_ext.tts.codec_record").refuse_loaders_of_another_codec(model)
-            self._undo.enter_context(steps.lean_steps(model, compares=False))  # That waits for the model's device.
+            self._undo.enter_context(steps.lean_steps(model, compares=False))  # `on_fit_start` compares.
 
     def _fuse_optimizers(self, trainer: Trainer, outcomes: Outcomes) -> None:
-        reasons = {optimizer: why_not_fused(optimizer) for optimizer in trainer.optimizers}
+        reasons = {optimizer: unfused_reason(optimizer) for optimizer in trainer.optimizers}
         served = [optimizer for optimizer, reason in reasons.items() if not reason]
         for optimizer in served:
             self._undo.enter_context(fused_updates(optimizer))
@@ -152,7 +151,7 @@ class Accelerate(Callback, Serialization):
         # Go first, so that other callbacks find our modules in place. Checkpoints stay last, as Lightning has them.
         others = [each for each in trainer.callbacks if each is not self] + list(added.values())
         trainer.callbacks = [self, *sorted(others, key=lambda each: isinstance(each, Checkpoint))]
-        for feature, callback in added.items():  # Lightning is already going through the list that these were not in.
+        for feature, callback in added.items():  # Lightning is calling `setup` on the old list, which lacks these.
             callback.setup(trainer, trainer.lightning_module, stage)
             if feature == "bucketing" and not callback.state_dict():
                 outcomes.skip(
@@ -163,7 +162,7 @@ class Accelerate(Callback, Serialization):
                 outcomes.turn_on(feature, ", ".join(f"{name}={value}" for name, value in options.items()))
 
 
-class FastFrontEnd(Callback, Serialization):
+class FastFrontEnd(YamlCallback):
     """Swap in the fused preprocessor and the fast SpecAugment before training starts. Arguments as for `accelerate`.
 
     Example:
@@ -179,18 +178,20 @@ class FastFrontEnd(Callback, Serialization):
 
 
 def _new_callback(feature: str, trainer: Any, choices: Choices, outcomes: Outcomes) -> Callback | None:
-    """One that the trainer has already keeps its own options."""
-    model, is_open = trainer.lightning_module, outcomes.undecided([feature])
+    """The feature's callback, or None if it does not fit or the Trainer already has one."""
+    model, is_undecided = trainer.lightning_module, outcomes.undecided([feature])
     if feature != "offload":
         kind = callback_class(feature)
-    elif hasattr(model, "_codec_model") and _is_of_nemos_tts(model):
+    elif hasattr(model, "_codec_model") and _is_served_tts_model(model):
         # The policy alone, which leaves the validation models as they are.
         kind = import_module("nemo_ext.tts.offload.placement").PlacementPolicy
     else:
-        return outcomes.skip(feature, "it is for the Magpie TTS models") if is_open else None  # type: ignore[func-returns-value]
+        if is_undecided:
+            outcomes.skip(feature, "it is for the Magpie TTS models")
+        return None
     if any(isinstance(each, kind) for each in trainer.callbacks):
         outcomes.turn_on(feature, "among the trainer's callbacks, with its own options")
-    elif is_open:
+    elif is_undecided:
         callback = kind(**choices.options.get(feature, {}))
         if not (reason := hasattr(callback, "why_not_useful") and callback.why_not_useful(trainer)):
             return callback
@@ -198,7 +199,7 @@ def _new_callback(feature: str, trainer: Any, choices: Choices, outcomes: Outcom
     return None
 
 
-def _is_of_nemos_tts(model: LightningModule) -> bool:
-    """NeMo 2.7's Magpie is not served."""
+def _is_served_tts_model(model: LightningModule) -> bool:
+    """Any of NeMo's TTS models, from the first release that has EasyMagpieTTS."""
     is_tts = any(base.__module__.startswith("nemo.collections.tts.") for base in type(model).__mro__)
     return is_tts and hasattr(import_module("nemo.collections.tts.models"), "EasyMagpieTTSModel")

@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""Reading the call stack, to find which model or step is calling a module."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def stack() -> Iterator[FrameType]:
-    """The frames of this thread, from the inside."""
+    """The frames of this thread, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame

@@ -23,7 +23,7 @@ CALLBACKS = {
 # These change the numbers that a run gives, so they are never on unless named.
 BY_NAME_ONLY = ("exact_evaluation", "bucketing")
 FEATURES = (*BY_FEATURE, "tts_step", "optimizer", *CALLBACKS, "timing")
-# The options of a module that the switch swaps, where they are not its class's.
+# Where the switch's defaults differ from those of the class.
 DEFAULTS: dict[str, Options] = {"encoder": {"recompute": "auto"}}
 
 _ON, _OFF = ("1", "true", "on", "yes"), ("", "0", "false", "off", "no")
@@ -59,7 +59,7 @@ class Choices:
     def required(self) -> set[str]:
         return {name for name, is_on in self.named.items() if is_on}
 
-    def why_off(self, feature: str) -> str | None:
+    def disabled_reason(self, feature: str) -> str | None:
         if self.named.get(feature) is False:
             return "turned off by name"
         if feature in BY_NAME_ONLY and feature not in self.named and feature not in self.options:
@@ -74,12 +74,11 @@ class Choices:
             try:
                 if feature in BY_FEATURE:
                     BY_FEATURE[feature].our_class().check_options(DEFAULTS.get(feature, {}) | options)
+                elif feature in CALLBACKS:
+                    check_names(feature, options, argument_names(callback_class(feature)))
+                    callback_class(feature)(**options)
                 else:
-                    check_names(
-                        feature, options, argument_names(callback_class(feature)) if feature in CALLBACKS else ()
-                    )
-                    if feature in CALLBACKS:
-                        callback_class(feature)(**options)
+                    check_names(feature, options, ())
             except InputError as error:
                 raise InputError(f"{origin}, {feature}: {error}") from None
         return self
@@ -112,7 +111,7 @@ def choices_from_environment() -> Choices | None:
 
 
 def _typed(word: str, text: str) -> Any:
-    """As a recipe would read it."""
+    """The value of `text` as YAML, as a recipe would read it."""
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
     from yaml import YAMLError

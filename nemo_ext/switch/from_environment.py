@@ -23,10 +23,10 @@ def callbacks_from_environment() -> list[Any]:
         callbacks.append(switch := Accelerate())
         switch.choices = choices.checked(SWITCH)
     if path := os.environ.get(VARIABLE):
-        from nemo_ext.switch.unused import RunWitness
+        from nemo_ext.switch.unused import MarkUsed
 
-        complaint = f"{VARIABLE} did nothing: this script never ran its Trainer. NEMO_EXT=1 also acts without one."
-        callbacks += [*_listed_callbacks(path), RunWitness(VARIABLE, complaint)]
+        warning = f"{VARIABLE} did nothing: this script never ran its Trainer. NEMO_EXT=1 also acts without one."
+        callbacks += [*_listed_callbacks(path), MarkUsed(VARIABLE, warning)]
     if named := _modules_in_the_recipe():
         from nemo_ext.switch.unused import IgnoredTargets
 

@@ -15,9 +15,10 @@ from wrapt import FunctionWrapper
 
 from nemo_ext.checks import check_names
 from nemo_ext.errors import InputError
+from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.custom_op import is_exporting
 from nemo_ext.replacements import Options
-from nemo_ext.switch.first_call import one_thread
+from nemo_ext.switch.first_call import swap_lock
 from nemo_ext.switch.outcomes import inform
 from nemo_ext.switch.watch import Watch, full_name, has_global_hooks
 
@@ -29,29 +30,29 @@ _MOST_COMPARISONS = 16
 
 
 class Guard:
-    """One module's standing decision, which holds until the script changes something that stock's code reads.
+    """Decides whether a module may run our code. It decides again when the script changes what stock's code reads.
 
     Args:
         checks: the module in `switch.checks` that knows what this one serves, and compares it with stock.
-        stock_class: what the switch swapped out, and the module is saved as. None if the user asked for our class.
+        stock_class: the class that the switch replaced, and that the module is saved as. None if the user named ours.
     """
 
     def __init__(self, checks: Any, stock_class: type | None = None) -> None:
         self.checks, self.stock_class = checks, stock_class
         self.was_called = False
-        self.refusal: str | None = None  # A reason that lasts.
-        self.notes: dict[str, Any] = {}  # What the module keeps between calls, and no saved copy needs.
+        self.refusal: str | None = None  # A reason to run stock's code for good.
+        self.notes: dict[str, Any] = {}  # The module's state between calls. It is never saved.
         self.watch = Watch({})
         self._watched: tuple[Any, ...] = ()
         self._unsupported: str | None = None
         self._verdicts: dict[Hashable, str | None] = {}
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
     def unsupported_reason(self, module: Any, *companions: Any) -> str | None:
-        """What shows without running anything. `companions` are watched with the module, as a joint's loss is."""
+        """A reason that shows without running the module. `companions`, such as a joint's loss, are watched too."""
         if has_global_hooks():
             return "a global module hook is registered, which ours would not call"
         if self._watched != (module, *companions) or self.watch.has_changed():
@@ -61,9 +62,10 @@ class Guard:
         return self.refusal or self._unsupported
 
     def mismatch(self, device: torch.device, backward: bool) -> str | None:
-        """Compare with stock, once for each structure, device and direction. Call `unsupported_reason` first.
+        """How the module differs from stock's, if it does. Call `unsupported_reason` first.
 
-        For a class that the user named, only the plain definition is compared: its kernels have their own probes.
+        They are compared once for each structure, device and direction.
+        For a class that the user named, only the plain torch definition is compared: kernels have their own probes.
         """
         module, signature = self._watched[0], self.watch.signature
         backend = getattr(module, "backend", "torch") if self.stock_class else "torch"
@@ -80,11 +82,11 @@ class Guard:
         if self.stock_class and not self._verdicts:
             inform(f"nemo_ext: comparing {type(module).__name__} with stock's; a first run also compiles kernels.")
         try:
-            with one_thread, _isolated(device), torch.set_grad_enabled(backward):
+            with swap_lock, _isolated(device), torch.set_grad_enabled(backward):
                 self.checks.compare(*self._watched, watch=self.watch, device=device, backend=backend)
             verdict = None
         except (torch.OutOfMemoryError, MemoryError):
-            return "memory ran out while it was compared with stock's, which says nothing against it"
+            return "memory ran out while it was compared with stock's"
         except Exception as error:  # Stock would run this job, so nothing here may stop it.
             if isinstance(error, InputError) and backend not in ("auto", "torch"):
                 raise  # It was asked for by name.
@@ -94,16 +96,16 @@ class Guard:
         return verdict
 
     def trust(self, module: Any, *companions: Any) -> None:
-        """Spare it the comparison of its plain definition, until something changes."""
+        """Skip the comparison of the plain torch definition, until the script changes something."""
         self._verdicts = {(self.checks.watch(module, *companions).signature, None, True): None}
 
-    def say_once(self, message: str, level: int = logging.WARNING) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def log_once(self, message: str, level: int = logging.WARNING) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
             inform(f"nemo_ext: {message}", level)
 
 
-class StandsIn:
+class Swappable:
     """A subclass of a stock module that can take one over in place, and runs stock's code wherever ours would differ.
 
     A module that the switch swapped is *switched*: it is stock's in every respect, and is copied and saved as stock's.
@@ -120,7 +122,8 @@ class StandsIn:
     @classmethod
     def check_options(cls, options: Options) -> None:
         """Raise InputError for a bad name or value."""
-        raise NotImplementedError
+        check_names(cls.__name__, options, [name for name in cls.OWN_ATTRIBUTES if not name.startswith("_")])
+        check_backend(options.get("backend", "auto"))
 
     @classmethod
     def take_over(cls, module: Any) -> Self:
@@ -135,7 +138,7 @@ class StandsIn:
         twin = shallow_copy(module)
         if next(twin.parameters(), None) is None:  # `make_own` changes the children of a front end.
             twin._modules = {name: shallow_copy(child) for name, child in twin._modules.items()}
-        if not isinstance(twin, StandsIn):
+        if not isinstance(twin, Swappable):
             twin = cls.take_over(twin)
         twin.make_own()
         twin.set_options(options)
@@ -146,16 +149,16 @@ class StandsIn:
         vars(self).update({name: options[name] for name in self.OWN_ATTRIBUTES if name in options})
 
     def running_options(self, configured: Options) -> Options:
-        """What a script has changed without telling the config."""
+        """The options that a script has changed on the module and not in the config."""
         own = (name for name in self.OWN_ATTRIBUTES if not name.startswith("_"))
         return {name: getattr(self, name) for name in own if getattr(self, name) != getattr(type(self), name)}
 
     def note(self) -> str:
-        """For the log's table."""
+        """A remark for this module's row of the log's table."""
         return ""
 
     def make_own(self) -> None:
-        """Become what the `_target_` line would have built."""
+        """Stop being switched, and become what the `_target_` line would have built."""
         vars(self)["_guard"] = Guard(self.checks)
 
     def go_back(self) -> None:
@@ -187,12 +190,12 @@ class StandsIn:
         stock = stock_twin(self)
         return object.__new__, (type(stock),), stock.__getstate__()
 
-    def fallback_reason(self, example: Tensor, *companions: Any, is_too_small: bool = False) -> str | None:
+    def fallback_reason(self, example: Tensor, *companions: Any, has_no_gain: bool = False) -> str | None:
         """Why this call must run stock's code, if it must. The log gets each reason once."""
         if torch.compiler.is_compiling():
-            return "the script compiles it" if self.yields_to_compiler() else None
+            return "the script compiles it" if self.compiles_as_stock() else None
         self.guard.was_called = True
-        reason = self._call_reason(example, is_too_small) or self.guard.unsupported_reason(self, *companions)
+        reason = self._call_reason(example, has_no_gain) or self.guard.unsupported_reason(self, *companions)
         if reason is None and (self.is_switched or self.IS_ALWAYS_COMPARED):
             reason = self.guard.mismatch(example.device, torch.is_grad_enabled())
         return self.report(reason or self.checks.kernel_failure(self, example.device))
@@ -203,21 +206,22 @@ class StandsIn:
         _note_compiling(self)
         return self._unchecked_stock_forward(**inputs)
 
-    def yields_to_compiler(self) -> bool:
-        """A script that compiles stock's module gets stock's graph, with no break in it."""
+    def compiles_as_stock(self) -> bool:
+        """Whether a switched module is being compiled. The script then gets stock's graph, with no graph break."""
         if not torch.compiler.is_compiling():
             return False
         _note_compiling(self)
         return self.is_switched
 
     def report(self, reason: str | None) -> str | None:
+        """Log a reason for running stock's code, once, and return it."""
         if reason and not torch.compiler.is_compiling():
             self.guard.was_called = True
             level = logging.INFO if reason == NOTHING_TO_GAIN else logging.WARNING
-            self.guard.say_once(f"{type(self).__name__} runs stock's code, because {reason}.", level)
+            self.guard.log_once(f"{type(self).__name__} runs stock's code, because {reason}.", level)
         return reason
 
-    def _call_reason(self, example: Tensor, is_too_small: bool) -> str | None:
+    def _call_reason(self, example: Tensor, has_no_gain: bool) -> str | None:
         if reason := transform_reason():
             return reason
         if getattr(self, "_is_replica", False):
@@ -228,7 +232,7 @@ class StandsIn:
             return EXPORT
         if type(example) not in (Tensor, nn.Parameter):
             return f"its input is a {full_name(type(example))}"
-        return NOTHING_TO_GAIN if is_too_small else None
+        return NOTHING_TO_GAIN if has_no_gain else None
 
 
 def summary(error: Exception) -> str:
@@ -242,10 +246,35 @@ def transform_reason() -> str | None:
 
 
 def shallow_copy(module: Module) -> Module:
-    """A module of the same class with the same children, tensors and hooks, in tables of its own."""
+    """A module of the same class with the same children, tensors and hooks, in dictionaries of its own."""
     new = object.__new__(type(module))
     state = {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
     vars(new).update({name: copy.copy(each) if isinstance(each, dict | set) else each for name, each in state.items()})
+    return new
+
+
+def isolated_copy(module: Module, dtype: torch.dtype | None = None) -> Module:
+    """A copy that can run without the job noticing, in at least `dtype`.
+
+    Its weights share the memory of the original's where they can. It has its own gradients and running statistics,
+    joins no collective, and registers no tensor with NeMo's `AccessMixin`.
+    """
+
+    def detached(tensor: Tensor, copy: bool) -> Tensor:
+        wide = torch.promote_types(tensor.dtype, dtype) if dtype and tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().to(wide, copy=copy or tensor.is_inference())
+
+    new = shallow_copy(module)
+    for name, child in module._modules.items():
+        new._modules[name] = None if child is None else isolated_copy(child, dtype)
+    for name, weight in module._parameters.items():
+        new._parameters[name] = None if weight is None else nn.Parameter(detached(weight, False), weight.requires_grad)
+    for name, buffer in module._buffers.items():
+        is_statistic = name not in module._non_persistent_buffers_set
+        new._buffers[name] = None if buffer is None else detached(buffer, copy=is_statistic)
+    if isinstance(new, nn.SyncBatchNorm):
+        new.__class__ = nn.BatchNorm1d  # type: ignore[assignment]
+    vars(new)["model_guid"] = __name__  # No model with this name has enabled access.
     return new
 
 
@@ -263,13 +292,19 @@ def argument_names(kind: type) -> list[str]:
 
 
 def newer_arguments(stock_method: Callable[..., Any], given: Mapping[str, Any]) -> list[str]:
-    """Of arguments that we do not know, those that are not at the installed NeMo's default."""
+    """The names in `given`, which we do not know, whose values are not the installed NeMo's defaults."""
     known = inspect.signature(stock_method).parameters if given else {}
     return [
         name
         for name, value in given.items()
         if name not in known or type(value) is not type(known[name].default) or value != known[name].default
     ]
+
+
+def unknown_argument_reason(stock_method: Callable[..., Any], given: Mapping[str, Any]) -> str | None:
+    if given and (unknown := newer_arguments(stock_method, given)):
+        return f"it does not know the argument {', '.join(unknown)}"
+    return None
 
 
 def refuse_newer_arguments(kind: type, stock_class: type, given: Mapping[str, Any]) -> None:
@@ -281,24 +316,24 @@ def refuse_newer_arguments(kind: type, stock_class: type, given: Mapping[str, An
         )
 
 
-def _stock_class(module: StandsIn) -> type:
+def _stock_class(module: Swappable) -> type:
     return next(base for base in type(module).__mro__ if base.__module__.startswith("nemo."))
 
 
 @torch.compiler.assume_constant_result
-def _note_compiling(module: StandsIn) -> None:
-    """The compiler calls this as it traces, so the graph does not break."""
+def _note_compiling(module: Swappable) -> None:
+    """The compiler runs this once while tracing and leaves it out of the graph, so it causes no graph break."""
     module.guard.was_called = True
-    # It cannot follow `super()` into NeMo's `typecheck`.
+    # The compiler cannot follow `super()` into NeMo's `typecheck`.
     forward = next(vars(base)["forward"] for base in _stock_class(module).__mro__ if "forward" in vars(base))
     type(module)._unchecked_stock_forward = forward.__wrapped__ if isinstance(forward, FunctionWrapper) else forward
     if module.is_switched:
-        module.guard.say_once(f"{type(module).__name__} runs stock's code, because the script compiles it.")
+        module.guard.log_once(f"{type(module).__name__} runs stock's code, because the script compiles it.")
 
 
 @contextmanager
 def _isolated(device: torch.device) -> Iterator[None]:
-    """Apart from the job's generators, its autocast, and a checkpoint that counts the tensors saved for backward."""
+    """Keeps a comparison from the job's generators, autocast and saved-tensor hooks, such as a checkpoint's."""
     generators = isolate_rng(include_cuda=torch.cuda.is_initialized())
     generators.__enter__()
     with (
@@ -307,5 +342,5 @@ def _isolated(device: torch.device) -> Iterator[None]:
         torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
-        undo.callback(generators.__exit__, None, None, None)  # By itself it restores nothing after an error.
+        undo.callback(generators.__exit__, None, None, None)  # As a `with`, it would not restore after an error.
         yield

@@ -1,4 +1,4 @@
-"""Saying, as the process ends, that something was switched on and never ran."""
+"""A warning at exit if a variable was set and never had an effect."""
 
 import atexit
 import dis
@@ -14,18 +14,18 @@ _ran: set[str] = set()
 _outermost: list[FrameType] = []
 
 
-def expect(name: str, complaint: str) -> None:
-    _waiting[name] = complaint
+def warn_unless_used(name: str, warning: str) -> None:
+    _waiting[name] = warning
     _outermost[:] = list(stack())[-1:]
 
 
-def settle(name: str) -> None:
-    """`name` has run, or has been accounted for."""
+def mark_used(name: str) -> None:
+    """Cancel the warning for the variable `name`."""
     _ran.add(name)
 
 
 @atexit.register
-def _complain() -> None:
+def _warn() -> None:
     is_first_process = multiprocessing.parent_process() is None and os.environ.get("LOCAL_RANK", "0") == "0"
     if is_first_process and all(map(_has_returned, _outermost)):
         for name in sorted(_waiting.keys() - _ran):
@@ -33,5 +33,5 @@ def _complain() -> None:
 
 
 def _has_returned(frame: FrameType) -> bool:
-    """Otherwise the script's own message should be the last word. Hydra prints a traceback and calls `sys.exit`."""
+    """False after an exception or `sys.exit`, which Hydra calls on errors. The script's message must be last."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")

@@ -18,7 +18,7 @@ from nemo_ext.switch.watch import full_name
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
-def why_not_fused(optimizer: Optimizer) -> str | None:
+def unfused_reason(optimizer: Optimizer) -> str | None:
     """None if torch's fused kernel serves at least one parameter group."""
     if type(optimizer) not in (Adam, AdamW):
         return f"the optimizer is a {full_name(type(optimizer))}, not torch's Adam or AdamW"

@@ -9,7 +9,7 @@ from nemo_ext.switch.choices import Choices, choices_from_environment
 
 
 def inform(message: str, level: int = logging.INFO) -> None:
-    """`transcribe` and OOMptimizer silence NeMo's log, but whoever set the variable must hear what it did."""
+    """`transcribe` and OOMptimizer silence NeMo's log, so under `NEMO_EXT` this logs whatever the verbosity."""
     verbosity = logging.get_verbosity()
     with logging.temp_verbosity(verbosity if choices_from_environment() is None else min(verbosity, logging.INFO)):
         (logging.info if level == logging.INFO else logging.warning)(message)
@@ -28,10 +28,10 @@ class Outcomes:
 
     @classmethod
     def for_stage(cls, choices: Choices, features: Iterable[str], stage: str) -> "Outcomes":
-        """With the features left off that the user, or a stage of Lightning's, has no use for."""
+        """New outcomes, in which the features that the user turned off or that `stage` never uses are already off."""
         outcomes = cls(choices.required)
         for feature in features:
-            if reason := choices.why_off(feature):
+            if reason := choices.disabled_reason(feature):
                 outcomes.leave_off(feature, reason)
             elif feature in ("spec_augment", "optimizer", "bucketing", "timing") and stage != "fit":
                 outcomes.leave_off(feature, "it acts only in training")
@@ -46,7 +46,7 @@ class Outcomes:
         self._verdicts[feature] = True, note
 
     def skip(self, feature: str, reason: str) -> None:
-        """The feature does not fit."""
+        """Record that the feature does not fit. That is an error if it was asked for by name."""
         if feature in self._required:
             raise InputError(f"{feature} was asked for by name, but does not fit: {reason}. Stop naming it.")
         self.leave_off(feature, reason)

@@ -12,7 +12,7 @@ from nemo_ext.switch.watch import HOOKS, PEFT_STATE, Watch, has_hooks, is_foreig
 
 _MASKING_MODELS = (EncDecCTCModel, EncDecRNNTModel, EncDecMultiTaskModel, SortformerEncLabelModel)
 # Parts that never see the encoder's frames.
-_ELSEWHERE = {"preprocessor", "spec_augmentation", "encoder", "timestamps_asr_model"}
+_NOT_HEADS = {"preprocessor", "spec_augmentation", "encoder", "timestamps_asr_model"}
 # Parts that take one frame at a time, or are given a mask.
 _HEADS = {
     *("decoder", "joint", "ctc_decoder", "prompt_kernel", "loss", "ctc_loss"),
@@ -21,8 +21,9 @@ _HEADS = {
 }
 # Methods of the model that are handed the frames.
 _RECEIVERS = ("forward_infer", "add_interctc_losses")
-# Not all of torch: a checkpoint calls the encoder again from another stack, and needs the same frames then.
-_PASSES_ON = ("torch.nn.modules.", "torch._dynamo.", "wrapt", "nemo.", "nemo_ext.switch.", "nemo_ext.asr.")
+# Modules whose code may lie between the step and the encoder. `torch.utils.checkpoint` may not: it calls the encoder
+# again from another stack, and both calls must compute the same frames.
+_TRANSPARENT_CALLERS = ("torch.nn.modules.", "torch._dynamo.", "wrapt", "nemo.", "nemo_ext.switch.", "nemo_ext.asr.")
 _FRAME_BY_FRAME = (
     *(nn.Linear, nn.LayerNorm, nn.Dropout, nn.Embedding, nn.Identity, nn.BCELoss),
     *(nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterDict),
@@ -30,7 +31,7 @@ _FRAME_BY_FRAME = (
 
 
 def may_zero_padding(encoder: Any) -> bool:
-    """For the call of `encoder` that is under way."""
+    """Whether the call of `encoder` that is under way may leave them zero."""
     if encoder.zero_padding is not None:
         return encoder.zero_padding
     return _stands_alone(encoder) or _is_padding_unread(encoder)
@@ -46,8 +47,8 @@ def _stands_alone(encoder: Any) -> bool:
 
 
 def _is_padding_unread(encoder: Any) -> bool:
-    """It is in NeMo's own training step, with NeMo's own heads and no other code between."""
-    frames = takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith(_PASSES_ON), stack())
+    """Whether NeMo's own `training_step` is calling, with NeMo's own heads and no script's code in between."""
+    frames = takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith(_TRANSPARENT_CALLERS), stack())
     model = next((caller_of(frame) for frame in frames if frame.f_code.co_name == "training_step"), None)
     if not isinstance(model, _MASKING_MODELS) or model._modules.get("encoder") is not encoder:
         return False
@@ -57,17 +58,17 @@ def _is_padding_unread(encoder: Any) -> bool:
         return False
     if any(callable(vars(model)[name]) for name in _HEADS & vars(model).keys()):  # a function in a module's place
         return False
-    parts = {name: part for name, part in model._modules.items() if name not in _ELSEWHERE and part is not None}
+    parts = {name: part for name, part in model._modules.items() if name not in _NOT_HEADS and part is not None}
     if "joint" in parts:
         parts.pop("decoder", None)  # A transducer's sees only the transcripts.
     known = encoder.guard.notes.get("heads")
     if known is None or known[0] != parts or known[1].has_changed():
-        known = encoder.guard.notes["heads"] = parts, *_judge(parts)
+        known = encoder.guard.notes["heads"] = parts, *_inspect_heads(parts)
     return known[2]
 
 
-def _judge(parts: dict[str, nn.Module]) -> tuple[Watch, bool]:
-    """A watch on the heads, and whether they are all that takes the encoder's output, and ignore its padding."""
+def _inspect_heads(parts: dict[str, nn.Module]) -> tuple[Watch, bool]:
+    """A watch on the heads, and whether only known heads that ignore padding take the encoder's output."""
     heads = {name: part for name, part in parts.items() if name in _HEADS}
     metrics = {name for head in heads.values() for name, child in head.named_children() if isinstance(child, Metric)}
     watch = Watch(heads, (*metrics, *PEFT_STATE, "hypotheses"), serves_peft=True)

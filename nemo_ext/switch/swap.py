@@ -15,7 +15,7 @@ from torch import nn
 from nemo_ext.replacements import REPLACEMENTS, Options, Replacement
 from nemo_ext.switch.choices import DEFAULTS
 from nemo_ext.switch.first_call import decided
-from nemo_ext.switch.guard import StandsIn
+from nemo_ext.switch.guard import Swappable
 from nemo_ext.switch.outcomes import Outcomes
 from nemo_ext.switch.watch import full_name, has_global_hooks, has_hooks
 
@@ -26,27 +26,27 @@ def swap_modules(
     options: Mapping[str, Options],
     *,
     backward: bool | None,
-    outlasts_hooks: bool = False,
+    keeps_hooked: bool = False,
 ) -> None:
-    """Decide each module that `outcomes` has not. The config is left alone, and an error leaves the model as it was.
+    """Swap or skip each undecided module. The config is left alone, and an error leaves the model as it was.
 
     Args:
-        backward: whether the comparison with stock covers gradients. With None it waits for the first call that needs
-            it, so a job that has nothing to gain pays nothing.
-        outlasts_hooks: whether a module that only a hook holds back keeps our class, to run ours once the hook is gone.
+        backward: whether the comparison with stock covers gradients. None puts the comparison off until
+            a call needs it, so a job that has nothing to gain pays nothing.
+        keeps_hooked: whether a hooked module keeps our class, so that it runs our code once the hook is removed.
     """
     with unchanged_on_error(model):
         for row in REPLACEMENTS:
-            is_open, chosen = outcomes.undecided([row.feature]), options.get(row.feature, {})
+            is_undecided, chosen = outcomes.undecided([row.feature]), options.get(row.feature, {})
             notes, reasons = [], {}
             for holder, place in places(model, row):
                 module: Any = getattr(holder, place.attribute, None)
-                if isinstance(module, StandsIn) and not module.is_switched:
-                    module.set_options(chosen if is_open else {})
+                if isinstance(module, Swappable) and not module.is_switched:
+                    module.set_options(chosen if is_undecided else {})
                     notes.append("already in the model")
-                elif not is_open:
+                elif not is_undecided:
                     continue
-                elif reason := swap_module(holder, place, chosen, backward, outlasts_hooks):
+                elif reason := swap_module(holder, place, chosen, backward, keeps_hooked):
                     reasons[place.attribute] = reason
                 else:
                     notes += [row.name, *(f"{name}={value}" for name, value in chosen.items()), module.note()]
@@ -60,12 +60,12 @@ def swap_modules(
 
 
 def places(model: Any, row: Replacement) -> list[tuple[Any, Replacement]]:
-    """Each holder of the row's module, with the row under that holder's name for it."""
+    """Each parent of a module that `row` replaces, with a copy of `row` whose `attribute` is the child's name."""
     return (list(_places_within(model, row)) if row.is_anywhere else []) or [(model, row)]
 
 
 def _places_within(holder: nn.Module, row: Replacement) -> Iterator[tuple[Any, Replacement]]:
-    """A frozen model within one of NeMo's is a teacher or a judge, which may be offloaded."""
+    """Skips a frozen NeMo model inside another: it is a teacher or a validation model, and may be offloaded."""
     for name, child in holder.named_children():
         if isinstance(child, row.stock_class()):
             yield holder, dataclasses.replace(row, attribute=name)
@@ -81,18 +81,18 @@ def keep_stock(model: Any, row: Replacement) -> None:
     """Leave a module stock's for good, going back if the switch has swapped it."""
     for holder, place in places(model, row):
         if isinstance(module := getattr(holder, place.attribute, None), nn.Module):
-            if isinstance(module, StandsIn) and module.is_switched:
+            if isinstance(module, Swappable) and module.is_switched:
                 module.go_back()
             decided[module] = type(module)
 
 
 def class_reason(model: Any, row: Replacement) -> str | None:
-    """Why the model has no module here whose class we can take over."""
+    """Why the module at `row.attribute` cannot be given our class, if it cannot."""
     module, stock_class = getattr(model, row.attribute, None), row.stock_class()
     if module is None:
         return f"the model has no {row.attribute}"
     with_adapters = getattr(get_registered_adapter(stock_class), "adapter_class", None)
-    if type(module) not in (stock_class, with_adapters) and not isinstance(module, StandsIn):
+    if type(module) not in (stock_class, with_adapters) and not isinstance(module, Swappable):
         return f"model.{row.attribute} is a {full_name(type(module))}, not NeMo's {stock_class.__name__}"
     return f"model.{row.attribute}.forward has been replaced" if "forward" in vars(module) else None
 
@@ -116,14 +116,14 @@ def unchanged_on_error(model: Any) -> Iterator[None]:
 
 
 def swap_module(
-    model: Any, row: Replacement, options: Options, backward: bool | None, outlasts_hooks: bool = False
+    model: Any, row: Replacement, options: Options, backward: bool | None, keeps_hooked: bool = False
 ) -> str | None:
     """None if the module is now ours, or why it is stock's."""
     if reason := class_reason(model, row):
         keep_stock(model, row)
         return reason
     module = getattr(model, row.attribute)
-    if not isinstance(module, StandsIn):
+    if not isinstance(module, Swappable):
         row.our_class().take_over(module)
         options = DEFAULTS.get(row.feature, {}) | options
     module.set_options(options)
@@ -134,7 +134,7 @@ def swap_module(
         reason = module.guard.mismatch(device, backward) or module.checks.kernel_failure(module, device)
         if reason:
             logging.warning(f"nemo_ext keeps stock's model.{row.attribute}: {reason}.")
-    if reason and outlasts_hooks and (has_global_hooks() or any(map(has_hooks, module.modules()))):
+    if reason and keeps_hooked and (has_global_hooks() or any(map(has_hooks, module.modules()))):
         return f"for now, since {reason}"
     if reason:
         module.go_back()

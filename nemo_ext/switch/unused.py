@@ -11,13 +11,13 @@ from nemo_ext.errors import InputError
 from nemo_ext.replacements import EMTTS_TARGET, PREFIX, Replacement
 from nemo_ext.switch import idle
 from nemo_ext.switch.choices import VARIABLE
-from nemo_ext.switch.guard import StandsIn
+from nemo_ext.switch.guard import Swappable
 
 
 def warn_of_idle_modules(model: Module) -> None:
-    """After a training step."""
+    """Call this after a training step."""
     for name, module in model.named_children():
-        if isinstance(module, StandsIn) and not module.guard.was_called:
+        if isinstance(module, Swappable) and not module.guard.was_called:
             logging.warning(
                 f"nemo_ext: the training step never called model.{name}, so that {type(module).__name__} does "
                 f"nothing. {VARIABLE}=1 swaps the modules that do run."
@@ -32,7 +32,7 @@ class IgnoredTargets(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for key, attribute, name in self._named:
-            if hasattr(pl_module, attribute) and not isinstance(getattr(pl_module, attribute), StandsIn):
+            if hasattr(pl_module, attribute) and not isinstance(getattr(pl_module, attribute), Swappable):
                 logging.warning(
                     f"nemo_ext: the recipe's model.{key} names {name}, but this script does not train with it: "
                     f"model.{attribute} is a {type(getattr(pl_module, attribute)).__name__}. Use {VARIABLE}=1 instead."
@@ -50,16 +50,16 @@ def refuse_an_ignored_model_class(model: Any) -> None:
         )
 
 
-class RunWitness(Callback):
+class MarkUsed(Callback):
     """Notes that the Trainer which got the callbacks of `name` has run."""
 
-    def __init__(self, name: str, complaint: str) -> None:
+    def __init__(self, name: str, warning: str) -> None:
         self._name = name
-        idle.expect(name, complaint)
+        idle.warn_unless_used(name, warning)
 
     def __getstate__(self) -> dict[str, Any]:
-        idle.settle(self._name)  # A strategy that spawns its ranks runs a copy.
+        idle.mark_used(self._name)  # A strategy that spawns its ranks runs a copy.
         return vars(self)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        idle.settle(self._name)
+        idle.mark_used(self._name)

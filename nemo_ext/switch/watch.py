@@ -1,4 +1,4 @@
-"""Noticing what a script has changed in modules whose code ours stands in for, cheaply enough for every step."""
+"""Noticing what a script has changed in the modules whose code we replace, cheaply enough for every step."""
 
 import functools
 import inspect
@@ -40,7 +40,7 @@ class Watch:
 
     def __init__(self, roots: Mapping[str, nn.Module], live: Collection[str] = (), serves_peft: bool = False) -> None:
         self._packages = (*_STOCK_PACKAGES, "peft") if serves_peft else _STOCK_PACKAGES
-        self._values, self._tensors, self._children = _Cells(), _Cells(), _Cells()
+        self._values, self._tensors, self._children = _Entries(), _Entries(), _Entries()
         self._tables: list[Any] = []
         self._code: dict[type, dict[str, Any]] = {}
         self._names = {"forward", "__call__"}
@@ -63,7 +63,7 @@ class Watch:
         try:
             if self._read() != self._state:
                 return True
-        except (KeyError, RuntimeError, ValueError):  # It is gone, or is now an array.
+        except (KeyError, RuntimeError, ValueError):  # An entry is gone, or is now an array.
             return True
         if self._next_hook == RemovableHandle.next_id and not self._hooks:  # Torch numbers every hook.
             return False
@@ -80,7 +80,7 @@ class Watch:
         return [list(self._children.read()), *types, list(map(len, self._tables)), list(self._values.read())]
 
     def _read_hooks(self) -> list[int]:
-        """Their numbers. The tables are looked up afresh, since scripts clear hooks by replacing them."""
+        """The hooks' ids. The tables are looked up afresh, since scripts clear hooks by replacing them."""
         first, second, third, fourth = HOOKS  # Spelt out, the test is faster than any loop over them.
         hooked = [own for own in self._attributes if own[first] or own[second] or own[third] or own[fourth]]
         return [number for own in hooked for name in HOOKS for number in own[name]]
@@ -103,17 +103,17 @@ class Watch:
         return code
 
     def _names_in(self, function: Any, code: dict[str, Any]) -> Iterator[str]:
-        function = _layers(function)[-1]
-        if not inspect.isfunction(function) or _home(function) == "nemo_ext":
+        function = _unwrap(function)[-1]
+        if not inspect.isfunction(function) or _package_of(function) == "nemo_ext":
             return
         for name in _identifiers(function.__code__):
             yield name
             key = f"{function.__module__}.{name}"
-            if name in function.__globals__ and key not in code and _home(function) == "nemo":
+            if name in function.__globals__ and key not in code and _package_of(function) == "nemo":
                 value = self._values.add(function.__globals__, name)
                 if inspect.isfunction(value):
                     code[key] = value
-                    yield from self._names_in(value, code) if _home(value) == "nemo" else ()
+                    yield from self._names_in(value, code) if _package_of(value) == "nemo" else ()
 
     def _walk(self, path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield path, module
@@ -150,7 +150,7 @@ class Watch:
         return self._foreign_code[kind]
 
 
-class _Cells:
+class _Entries:
     """Entries of many dictionaries, which one `map` reads."""
 
     def __init__(self) -> None:
@@ -167,8 +167,8 @@ class _Cells:
 
 
 def has_hooks(module: nn.Module, kinds: Iterable[str] = HOOKS) -> bool:
-    """Other than this package's own, which time and count."""
-    return any(_home(_layers(hook)[0]) != "nemo_ext" for kind in kinds for hook in vars(module)[kind].values())
+    """This package's own hooks only time and count, so they are left out."""
+    return any(_package_of(_unwrap(hook)[0]) != "nemo_ext" for kind in kinds for hook in vars(module)[kind].values())
 
 
 def has_global_hooks() -> bool:
@@ -181,9 +181,9 @@ def full_name(kind: type) -> str:
 
 def is_foreign(method: Any, packages: Collection[str] = _STOCK_PACKAGES) -> bool:
     """Whether any of it, or of its decorators, was written outside NeMo, torch and this package."""
-    layers = _layers(method)
+    layers = _unwrap(method)
     layers += [layer._self_wrapper for layer in layers if hasattr(layer, "_self_wrapper")]  # wrapt's proxies
-    return any(callable(layer) and _home(layer) not in packages for layer in layers)
+    return any(callable(layer) and _package_of(layer) not in packages for layer in layers)
 
 
 def _foreign_code(kind: type, code: Mapping[str, Any], packages: Collection[str]) -> str | None:
@@ -196,19 +196,19 @@ def _foreign_code(kind: type, code: Mapping[str, Any], packages: Collection[str]
 
 def _wraps_only(value: Any, method: Any) -> bool:
     """Whether it is the class's method under a stock decorator, as NeMo's featurizer makes of its `forward`."""
-    layers = _layers(value)
-    return _home(layers[0]) == "nemo_ext" or (len(layers) > 1 and layers[-1] is method and not is_foreign(value))
+    layers = _unwrap(value)
+    return _package_of(layers[0]) == "nemo_ext" or (len(layers) > 1 and layers[-1] is method and not is_foreign(value))
 
 
-def _layers(method: Any) -> list[Any]:
+def _unwrap(method: Any) -> list[Any]:
     """The outermost decorator first, and the function itself last."""
     if isinstance(method, functools.partial):
-        return _layers(method.func)
+        return _unwrap(method.func)
     method = getattr(method, "fget", None) or getattr(method, "__func__", method)
-    return [method, *_layers(method.__wrapped__)] if hasattr(method, "__wrapped__") else [method]
+    return [method, *_unwrap(method.__wrapped__)] if hasattr(method, "__wrapped__") else [method]
 
 
-def _home(function: Any) -> str:
+def _package_of(function: Any) -> str:
     """The package whose source holds it. `functools.wraps` copies `__module__`, but not the globals."""
     if isinstance(function, functools._lru_cache_wrapper):
         return "builtins"
@@ -217,7 +217,7 @@ def _home(function: Any) -> str:
 
 @functools.cache
 def _identifiers(code: CodeType) -> frozenset[str]:
-    """Strings count, because `getattr` takes them."""
+    """The names that `code` uses. Strings are included, because `getattr` takes them."""
     strings = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
     nested = (_identifiers(each) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(code.co_names).union(strings, *nested)

@@ -229,8 +229,9 @@ def test_a_caller_without_transcripts_gets_stocks_logits(fuse_loss_wer):
 
 def test_it_survives_pickling_copying_and_compiling():
     joint, loss = build(FusedTransducerJoint, {"loss_name": "pytorch"})
+    expected = outcome(*build(RNNTJoint, {"loss_name": "pytorch"}), batch())
     for twin in (pickle.loads(pickle.dumps(joint)), copy.deepcopy(joint), torch.compile(joint, backend="eager")):
-        assert_same(outcome(twin, loss, batch()), outcome(joint, loss, batch()))
+        assert_same(outcome(twin, loss, batch()), expected)
 
 
 @pytest.mark.parametrize(

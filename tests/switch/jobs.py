@@ -11,7 +11,7 @@ from nemo.collections.asr import modules
 from nemo_ext.asr.encoder import packed_pass
 from nemo_ext.replacements import REPLACEMENTS
 from nemo_ext.switch import first_call
-from nemo_ext.switch.guard import StandsIn
+from nemo_ext.switch.guard import Swappable
 from tests.support.logs import nemo_log
 from tests.support.small_model import Losses
 from tests.support.tiny_asr import build_model, data, make_trainer
@@ -83,7 +83,7 @@ def packed_passes():
     encoders, encode = [], packed_pass.encode
 
     def counted(encoder, *args, **kwargs):
-        encoders.extend([encoder] if isinstance(encoder, StandsIn) else [])
+        encoders.extend([encoder] if isinstance(encoder, Swappable) else [])
         return encode(encoder, *args, **kwargs)
 
     with mock.patch.object(packed_pass, "encode", counted):

@@ -13,7 +13,15 @@ from nemo_ext.asr.encoder.stock_dropouts import drawing_as_stock
 from nemo_ext.cli.profile.replay import Inspection
 from nemo_ext.ops import activation_budget
 from nemo_ext.ops.stock_draws import skip
-from tests.asr.encoder.pairs import assert_same, features_for, loss_of, packed_copy, stock_encoder, with_linear_adapters
+from tests.asr.encoder.pairs import (
+    assert_same,
+    features_for,
+    loss_of,
+    packed_copy,
+    stock_encoder,
+    with_linear_adapters,
+    with_lora,
+)
 from tests.switch.jobs import fit, model_of, our_modules
 
 DROPOUTS = dict.fromkeys(("dropout", "dropout_att", "dropout_emb", "dropout_pre_encoder"), 0.1)
@@ -43,10 +51,8 @@ def test_every_epoch_has_stocks_batches_despite_dither_and_dropout(corpus, famil
     assert batches(Accelerate()) == expected and expected[0] != expected[1]
 
 
-def with_lora(encoder):
-    peft = pytest.importorskip("peft")
-    names = ["linear_q", "linear_pos", "linear2", "pre_encode.out"]
-    return peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_dropout=0.1, target_modules=names), encoder)
+def with_lora_that_drops_out(encoder):
+    return with_lora(encoder, ["linear_q", "linear_pos", "linear2", "pre_encode.out"], lora_dropout=0.1)
 
 
 def with_adapters_that_drop_out(encoder):
@@ -61,7 +67,7 @@ def with_adapters_that_drop_out(encoder):
         ({"use_pytorch_sdpa": True, "dropout": 1.0}, None),
         ({"self_attention_model": "rel_pos_local_attn", "att_context_size": [4, 3]}, None),
         ({"self_attention_model": "abs_pos", "stochastic_depth_drop_prob": 0.5, "causal_downsampling": True}, None),
-        ({}, with_lora),
+        ({}, with_lora_that_drops_out),
         ({}, with_adapters_that_drop_out),
     ],
 )

@@ -24,7 +24,7 @@ def test_options_are_typed_as_in_yaml(monkeypatch):
     monkeypatch.setenv("NEMO_EXT", "encoder.recompute = True, +joint.gradient_tolerance=1e-6 bucketing.seed=null")
     choices = choices_from_environment()
     typed = {"encoder": {"recompute": True}, "joint": {"gradient_tolerance": 1e-6}, "bucketing": {"seed": None}}
-    assert (choices.options, choices.named, choices.why_off("bucketing")) == (typed, {"joint": True}, None)
+    assert (choices.options, choices.named, choices.disabled_reason("bucketing")) == (typed, {"joint": True}, None)
 
 
 @pytest.mark.parametrize("text", ["", "0", "off", "False"])

@@ -9,7 +9,7 @@ import torch
 from nemo.collections.asr.losses.rnnt import RNNTLoss
 from nemo.collections.asr.models import ASRModel, EncDecHybridRNNTCTCBPEModel, EncDecRNNTBPEModel
 from nemo.collections.common.tokenizers.sentencepiece_tokenizer import create_spt_model
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 
 from nemo_ext import Accelerate
 from tests.support.tiny_asr import LABELS, WIDTH, build_model, data
@@ -110,7 +110,8 @@ def test_a_step_frees_its_tensors_without_the_garbage_collector(tokenizers):
     model = with_a_new_vocabulary("characters", tokenizers)
     model.loss = RNNTLoss(model.joint.num_classes_with_blank - 1)
     model.joint.set_loss(model.loss)
-    del model.cfg["loss"]
+    with open_dict(model.cfg):
+        del model.cfg["loss"]
     OmegaConf.set_struct(model.cfg, True)
     with the_variable():
         train_by_hand(model, 1)

@@ -67,7 +67,7 @@ def test_a_script_that_gives_the_switch_nothing_to_do_is_told_so():
     "ending", ["1 / 0", "print('Traceback', file=sys.stderr); sys.exit(1)"], ids=["plain", "hydra"]
 )
 def test_a_script_that_fails_has_the_last_word(ending):
-    script = f"import sys; from nemo_ext.switch import idle; idle.expect('NEMO_EXT', 'did nothing'); {ending}"
+    script = f"import sys; from nemo_ext.switch import idle; idle.warn_unless_used('NEMO_EXT', 'did nothing'); {ending}"
     assert "did nothing" not in python("-c", script, check=False).stderr
 
 

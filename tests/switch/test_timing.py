@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from nemo_ext import Accelerate
 from nemo_ext.cli.measuring.tally import Tally
 from nemo_ext.replacements import BY_FEATURE
-from nemo_ext.switch.guard import StandsIn
+from nemo_ext.switch.guard import Swappable
 from nemo_ext.switch.timing import calls, measure, trial
 from tests.support.ranks import on_ranks
 from tests.support.tiny_asr import INTER_CTC, data, make_trainer
@@ -33,7 +33,7 @@ def a_clock(*slow):
 
     def charged(module, *args):
         is_slow = isinstance(module, tuple(BY_FEATURE[feature].our_class() for feature in slow))
-        rate = 4 if is_slow else 1 if isinstance(module, StandsIn) else 2
+        rate = 4 if is_slow else 1 if isinstance(module, Swappable) else 2
         reading[0] += rate * (1 + len(getattr(module, "layers", ())))
         return forward(module, *args)
 
@@ -141,7 +141,7 @@ def test_a_deep_encoder_is_worked_out_from_two_shallow_copies(corpus, monkeypatc
     encoder, call = recorded_calls(model_of("tdt", corpus, encoder={"n_layers": 7}))["encoder"]
     with a_clock():
         worked_out = measure.compare("encoder", encoder, call)
-        monkeypatch.setattr(measure, "_DEEPEST", 7)
+        monkeypatch.setattr(measure, "_MOST_LAYERS", 7)
         whole = measure.compare("encoder", encoder, call)
     assert worked_out.remark and not whole.remark
     assert [*worked_out.stock, *worked_out.ours] == pytest.approx([*whole.stock, *whole.ours], rel=0.01)

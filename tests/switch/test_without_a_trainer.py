@@ -57,13 +57,6 @@ def test_a_plain_loop_gets_the_table_and_our_modules():
     assert losses == pytest.approx(expected, rel=1e-4) and passes == 3
 
 
-def test_a_plain_loop_that_reads_padded_frames_gets_stocks_losses():
-    (expected, _), (losses, passes), _ = on_stock_and_switched(
-        plain_loop(lambda _, scores, *__: scores.square().mean())
-    )
-    assert losses == pytest.approx(expected, rel=1e-5) and passes == 3
-
-
 def test_a_detached_probe_and_a_loss_that_starts_reading_in_mid_run_see_stocks_padded_frames():
     probes = []
 

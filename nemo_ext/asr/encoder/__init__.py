@@ -9,8 +9,8 @@ from nemo_ext.asr.encoder import switched
 from nemo_ext.ops.activation_budget import Recompute
 
 
-class _CountsTheSwitchedClass(ABCMeta):
-    """`isinstance` is true of a switched encoder too. It cannot be a subclass, or NeMo would give it adapters."""
+class _IncludesSwitchedInstances(ABCMeta):
+    """Makes `isinstance` true of a switched encoder. As a subclass it would accept adapters that stock refuses."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         is_switched = cls is PackedConformerEncoder and type(instance) is switched.PackedConformerEncoder
@@ -18,7 +18,7 @@ class _CountsTheSwitchedClass(ABCMeta):
 
 
 class PackedConformerEncoder(
-    switched.PackedConformerEncoder, ConformerEncoderAdapter, metaclass=_CountsTheSwitchedClass
+    switched.PackedConformerEncoder, ConformerEncoderAdapter, metaclass=_IncludesSwitchedInstances
 ):
     """`ConformerEncoder` without the work on padding, with the same arguments, state dict, outputs and gradients.
 

@@ -62,17 +62,17 @@ def subsampling_weights(module: ConvSubsampling, precision: Precision) -> Weight
 def describe_layer(
     layer: ConformerLayer, layout: Layout, positions: Tensor | None, precision: Precision, seeds: Seeds
 ) -> tuple[Layer, Weights]:
-    """Its dropouts take their seeds in the order in which stock's layer calls them."""
+    """The layer's blocks and weights. Dropouts take their seeds in the order in which stock calls them."""
     weights, parts = Weights({}, {}), _children(layer)
 
     def product(name: str, linears: list[Any], dtype: torch.dtype) -> tuple[Product, Sequence[Any]]:
-        """Of several `linears`, side by side; and their biases."""
+        """One product for all of `linears`, with their weights concatenated, and their biases."""
         low_ranks = _add_low_ranks(weights, name, linears, dtype, seeds) if any(map(is_lora, linears)) else []
         matrices, biases = zip(*map(_weight_and_bias, linears), strict=True)
         weights.cast[name] = matrices, dtype
         return Product(name, low_ranks), biases
 
-    def opening(name: str, norm: nn.LayerNorm, linears: list[Any], dtype: torch.dtype) -> Product:
+    def norm_linear(name: str, norm: nn.LayerNorm, linears: list[Any], dtype: torch.dtype) -> Product:
         _add_plain(weights, f"{name}.norm", norm)
         up, biases = product(f"{name}.up.weight", linears, dtype)
         if biases[0] is not None:
@@ -87,12 +87,12 @@ def describe_layer(
 
     def feed_forward(name: str) -> Branch:
         own, norm = _children(parts[name]), parts[f"norm_{name}"]
-        up = opening(name, norm, [own["linear1"]], precision.products)
+        up = norm_linear(name, norm, [own["linear1"]], precision.products)
         return branch(up, FeedForward(name, seeds.like(own["dropout"])), own["linear2"], norm, layer.fc_factor)
 
     def attention(module: Any, norm: nn.LayerNorm) -> Branch:
         own, projection = _children(module), Product("positions")
-        up = opening("attention", norm, [own["linear_q"], own["linear_k"], own["linear_v"]], precision.attention)
+        up = norm_linear("attention", norm, [own["linear_q"], own["linear_k"], own["linear_v"]], precision.attention)
         if positions is not None:
             projection, _ = product("positions", [own["linear_pos"]], precision.attention)
             weights.plain["u"], weights.cast["v"] = module.pos_bias_u, ([module.pos_bias_v], precision.attention)
@@ -107,7 +107,7 @@ def describe_layer(
     def convolution(own: dict[str, Any], norm: nn.LayerNorm) -> Branch:
         _add_plain(weights, "depthwise", own["depthwise_conv"])
         _add_plain(weights, "depthwise.norm", own["batch_norm"])
-        up = opening("conv", norm, [own["pointwise_conv1"]], precision.products)
+        up = norm_linear("conv", norm, [own["pointwise_conv1"]], precision.products)
         middle = _convolution(own["depthwise_conv"]._left_padding, own["batch_norm"], layout)
         return branch(up, middle, own["pointwise_conv2"], norm)
 
@@ -118,7 +118,7 @@ def describe_layer(
         feed_forward("feed_forward2"),
     ]
     if not weights.cast["feed_forward2.up.weight"][0][0].requires_grad:
-        # Adapters are often chosen for want of memory, and this product's result is a sixth of what a layer keeps.
+        # Frozen layers often mean that memory is short. Repeating this product saves a sixth of what a layer keeps.
         branches[-1] = branches[-1]._replace(repeats_up=True)
     _add_plain(weights, "out.norm", parts["norm_out"])
     return Layer(branches, parts["norm_out"].eps, getattr(branches[2].middle, "ranks", None) is not None), weights
@@ -130,7 +130,7 @@ def _children(module: Any) -> dict[str, Any]:
 
 
 def _weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
-    """FSDP and LoRA keep them outside the table of parameters."""
+    """From `_parameters`, which is faster, unless FSDP or LoRA keeps them elsewhere."""
     own = module._parameters
     return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (module.weight, module.bias)
 
@@ -176,7 +176,7 @@ def _convolution(left: int, norm: Any, layout: Layout) -> Middle:
         inverse_deviation = (widened(variance) + norm.eps).rsqrt_()
         # The last cell is the count, which constant statistics never use.
         return BatchNormConvolution(*common, statistics=torch.cat([mean, inverse_deviation, inverse_deviation[:1]]))
-    if not norm.track_running_stats:  # As NeMo leaves it for adapters. The kernels then move copies.
+    if not norm.track_running_stats:  # As NeMo leaves it for adapters. The kernels then update copies.
         mean, variance, batches = mean.clone(), variance.clone(), batches.clone()
     momentum = 1 / (int(batches) + 1) if norm.momentum is None else norm.momentum
     return BatchNormConvolution(*common, RunningStatistics(mean, variance, batches, momentum), _ranks_sharing(norm))

@@ -9,21 +9,22 @@ from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.reference import Kernels
 from nemo_ext.switch.callers import stack
 
-_WIDEST = torch.float64.itemsize
+_STATISTIC_BYTES = torch.float64.itemsize
 # In frames of the residual stream: a linear adapter's input, its norm's result, its own output and its dropout's mask.
-_FOR_AN_ADAPTER = 4
+_FRAMES_PER_ADAPTER = 4
 
 
 def blocks_to_recompute(
     encoder: ConformerEncoder, budget: ActivationBudget, layout: Layout, kernels: Kernels, sizes: Variant
 ) -> int:
-    """How many, from the first. Subsampling counts as one block, and comes before the layers."""
+    """How many blocks to recompute, from the first. Subsampling is the first block, and each layer is one more."""
     layers = len(encoder.layers)
     if not (budget.recompute and torch.is_grad_enabled()):
         return 0
     stream = sizes.precision.stream.itemsize
     adapters = sum(len(layer._modules.get("adapter_layer", ())) for layer in encoder.layers)
-    frames_of_stream = layout.frames * (2 + _FOR_AN_ADAPTER * adapters) + 2 * len(layout.lengths) * layout.padded_length
+    padded_frames = len(layout.lengths) * layout.padded_length
+    frames_of_stream = layout.frames * (2 + _FRAMES_PER_ADAPTER * adapters) + 2 * padded_frames
     subsampling, projection = _subsampling_bytes(encoder, layout, sizes)
     # Counted from the sizes, since a walk over the parameters would cost the host a millisecond.
     trained = sum(layer.feed_forward1.linear1.weight.requires_grad for layer in encoder.layers)
@@ -46,7 +47,7 @@ def _is_checkpointed() -> bool:
 def _layer_bytes(layout: Layout, kernels: Kernels, sizes: Variant) -> LayerBytes:
     stream, products, attention = (dtype.itemsize for dtype in sizes.precision)
     frames, width = layout.frames, sizes.width
-    always = frames * width * stream + 2 * (2 * width + 1) * _WIDEST  # the input, and batch norm's statistics
+    always = frames * width * stream + 2 * (2 * width + 1) * _STATISTIC_BYTES  # the input, and batch norm's statistics
     kept = 4 * frames * width * stream
     kept += (frames * (2 * sizes.hidden + 2 * width) + kernels.conv_frames(layout, sizes.left) * width) * products
     kept += (4 * frames + layout.offsets) * width * attention + kernels.attention_bytes(layout, sizes.heads)
@@ -54,7 +55,7 @@ def _layer_bytes(layout: Layout, kernels: Kernels, sizes: Variant) -> LayerBytes
 
 
 def _subsampling_bytes(encoder: ConformerEncoder, layout: Layout, sizes: Variant) -> tuple[LayerBytes, int]:
-    """The convolutions', and those that the projection after them always keeps."""
+    """What the convolutions keep, and what the projection after them keeps even if they are recomputed."""
     cell, strides = sizes.precision.products.itemsize, layout.strides
     times = sum(len(piece.sources) for piece in layout.pieces)
     image, kept = times * sizes.mels * cell, 0

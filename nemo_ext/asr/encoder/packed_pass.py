@@ -24,7 +24,7 @@ from nemo_ext.ops.packed.operands import Precision
 from nemo_ext.ops.packed.reference import REFERENCE, Kernels
 from nemo_ext.ops.packed.subsampling import Subsampling
 
-# Cells of subsampling's first activation in one piece. Beyond the second, cuDNN overflows its indices.
+# Cells of subsampling's first activation in one piece. Above the GPU's limit, cuDNN overflows its indices.
 _PIECE_ON_CPU, _PIECE_ON_GPU = 2**23, 2**30
 _LOCAL = "rel_pos_local_attn"
 
@@ -41,7 +41,7 @@ def encode(
     zero_padding: bool = True,
     may_drop_out: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """What stock's `forward` returns for an encoder that the packed path serves, but for `zero_padding`.
+    """Stock's `forward` for an encoder that the packed path serves. With `zero_padding`, padded frames are zero.
 
     Modules that take one frame at a time, such as linear adapters and the projections at either end, are called on the
     packed frames as they are.
@@ -76,7 +76,7 @@ def encode(
         if _is_access_enabled(layer) and layer.access_cfg.get("save_encoder_tensors"):
             layer.register_accessible_tensor(name="encoder", tensor=layout.pad(x))
         if encoder.training and drop_probability > 0:
-            # A dropped layer has still run, as stock's has: its statistics move, and its weights get zeros.
+            # A dropped layer has still run, as stock's has: its statistics are updated, and its weights get zeros.
             is_dropped = bool(torch.rand(1) < drop_probability)
             x = before + (x - before) * (0.0 if is_dropped else 1 / (1 - drop_probability))
         if index in captured_layers:
@@ -128,7 +128,7 @@ def _precision(weight: Tensor) -> Precision:
 
 
 def _read_lengths(encoder: ConformerEncoder, features: Tensor, length: Tensor | None, time: int) -> np.ndarray:
-    """The pass's one wait for the device. It also keeps the ranks' position tables of one size, as DDP needs."""
+    """The lengths on the host: the pass's only sync. It also grows all ranks' position tables alike, for DDP."""
     if length is None:
         length = torch.full((len(features),), features.shape[2])
     if encoder.sync_max_audio_length and dist.is_initialized():
@@ -196,7 +196,7 @@ def _subsample(
 def _encode_positions(
     encoder: ConformerEncoder, x: Tensor, layout: Layout, precision: Precision
 ) -> tuple[Tensor, Tensor | None]:
-    """The layers' input, and unless they are absolute, the encodings of the layout's offsets."""
+    """The first layer's input, and the relative position encodings, which are None for absolute positions."""
     module, is_relative = encoder.pos_enc, encoder.self_attention_model != "abs_pos"
     table = _local_positions(module) if encoder.self_attention_model == _LOCAL else module.pe[0]
     centre, time = len(table) // 2, layout.padded_length
@@ -226,7 +226,7 @@ def _is_access_enabled(module: ConformerEncoder | nn.Module) -> bool:
 
 
 def _captured_layers(encoder: ConformerEncoder) -> list[int]:
-    """Those whose outputs InterCTC, or a multi-layer feature extractor, has asked for."""
+    """The layers whose outputs InterCTC, or a multi-layer feature extractor, has asked for."""
     if not _is_access_enabled(encoder):
         return []
     if encoder.interctc_capture_at_layers is None:

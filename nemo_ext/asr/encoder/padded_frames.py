@@ -22,12 +22,12 @@ _CLOSED_GATE = -1e4  # Its sigmoid is 0 in every dtype, so GLU passes neither a 
 
 @dataclass(frozen=True)
 class PaddedLayout(Layout):
-    """Each row is followed by the padded frames that are computed for it, which attention takes for a row of their own.
+    """Each row is followed by the padded frames that are computed for it. Attention treats those as another row.
 
     Attributes:
         whole_rows: the same frames for the convolution, with each row and its padded frames as one.
         real, padded: the indices of the two kinds of frame.
-        sources: for each of stock's `batch * padded_length` frames, the one that has its value.
+        sources: for each of stock's `batch * padded_length` frames, the packed frame that holds its value.
     """
 
     whole_rows: Layout
@@ -37,7 +37,7 @@ class PaddedLayout(Layout):
 
     @classmethod
     def extending(cls, layout: Layout, tail: int, varies_with_time: bool) -> Layout:
-        """Beyond the `tail`, padded frames are all alike unless dropout or absolute positions vary them with time."""
+        """Add each row's `tail`. Later padded frames are all equal, unless dropout or absolute positions vary them."""
         lengths, time, shortest = layout.lengths, layout.padded_length, int(layout.lengths.argmin())
         if lengths[shortest] == time:
             return layout
@@ -69,7 +69,7 @@ class PaddedLayout(Layout):
         return value.expand(self.frames, -1).index_put((self.real,), x)
 
     def masking(self, layer: Layer) -> Layer:
-        """`layer` with stock's two masks."""
+        """`layer` with stock's two masks: on attention's output, and on the convolution's input."""
         first, attention, convolution, last = layer.branches
         middle = dataclasses.replace(convolution.middle, layout=self.whole_rows)  # type: ignore[type-var]
         attention = attention._replace(middle=_ZeroOutput(attention.middle.name, attention.middle, self.padded))

@@ -1,4 +1,4 @@
-"""What stock's encoder would draw for a batch, padding included."""
+"""The random numbers that stock's encoder would draw for a batch. On a CPU the loader shuffles with that generator."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +12,7 @@ from nemo_ext.ops.stock_draws import in_place_of, must_draw_as_stock
 
 
 def drawing_as_stock(encoder: Any, features: Tensor, is_subsampled: bool) -> AbstractContextManager[None]:
-    """Around the packed pass of a switched encoder, whose job must get stock's batches."""
+    """A context for a switched encoder's packed pass, which leaves the generator where stock's pass would."""
     if not (encoder.is_switched and must_draw_as_stock(features.device, encoder.backend)):
         return nullcontext()
     if is_subsampled:
@@ -26,27 +26,27 @@ def drawing_as_stock(encoder: Any, features: Tensor, is_subsampled: bool) -> Abs
 
 
 def _dropout_cells(encoder: Any, rows: int, frames: int) -> Iterator[int]:
-    """0 for one that draws nothing."""
+    """The size of each dropout mask in stock's pass, padding included; 0 for a dropout that is off."""
     positions, queries, keys = _attention_sizes(encoder, frames)
     width, stream = encoder.d_model, rows * frames * encoder.d_model
-    yield from (stream * _draws(encoder.pos_enc.dropout), positions * width * _draws(encoder.pos_enc.dropout_emb))
+    yield from (stream * _is_on(encoder.pos_enc.dropout), positions * width * _is_on(encoder.pos_enc.dropout_emb))
     for layer in encoder.layers:
-        yield from [stream * _draws(layer.dropout)] * 4
+        yield from [stream * _is_on(layer.dropout)] * 4
         for part in (layer.feed_forward1, layer.feed_forward2):
-            yield rows * frames * part.linear1.out_features * _draws(part.dropout)
+            yield rows * frames * part.linear1.out_features * _is_on(part.dropout)
         attention = layer.self_attn
         is_sdpa = attention.use_pytorch_sdpa and encoder.self_attention_model != "rel_pos_local_attn"
-        is_on = attention.training and 0 < attention.dropout_rate < 1 if is_sdpa else _draws(attention.dropout)
-        yield rows * attention.h * queries * keys * is_on
+        has_dropout = attention.training and 0 < attention.dropout_rate < 1 if is_sdpa else _is_on(attention.dropout)
+        yield rows * attention.h * queries * keys * has_dropout
         for name in layer.get_enabled_adapters() if "adapter_layer" in layer._modules else ():
             adapter = layer.adapter_layer[name]
-            yield stream * _draws(adapter.dropout)
+            yield stream * _is_on(adapter.dropout)
             yield int(layer.training and adapter.adapter_strategy.stochastic_depth > 0)
     for path, linear in encoder.named_modules():
         if is_lora(linear) and not (linear.disable_adapters or linear.merged):
             cells = (positions if path.endswith("linear_pos") else rows * frames) * linear.in_features
             for name in filter(linear.lora_A.__contains__, linear.active_adapters):
-                yield cells * _draws(linear.lora_dropout[name])
+                yield cells * _is_on(linear.lora_dropout[name])
 
 
 def _attention_sizes(encoder: Any, frames: int) -> tuple[int, int, int]:
@@ -58,5 +58,5 @@ def _attention_sizes(encoder: Any, frames: int) -> tuple[int, int, int]:
     return left + right + 1, frames + -frames % chunk, chunk + 1
 
 
-def _draws(dropout: nn.Module | None) -> bool:
+def _is_on(dropout: nn.Module | None) -> bool:
     return isinstance(dropout, nn.Dropout) and dropout.training and 0 < dropout.p < 1

@@ -9,19 +9,18 @@ from torch import Tensor
 
 from nemo_ext.asr.encoder import packed_pass
 from nemo_ext.asr.encoder.stock_dropouts import drawing_as_stock
-from nemo_ext.checks import check_flag, check_names
+from nemo_ext.checks import check_flag
 from nemo_ext.ops.activation_budget import ActivationBudget, Recompute
-from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.custom_op import is_exporting
 from nemo_ext.replacements import BY_FEATURE, Options
 from nemo_ext.switch.checks import encoder as encoder_checks
-from nemo_ext.switch.guard import EXPORT, StandsIn, newer_arguments
+from nemo_ext.switch.guard import EXPORT, Swappable, unknown_argument_reason
 from nemo_ext.switch.padding import may_zero_padding
 from nemo_ext.switch.timing.calls import record
 
 
-class PackedConformerEncoder(StandsIn, ConformerEncoder):
-    """What the switch swaps in. Like stock's class it takes no adapters, and NeMo gives it stock's one that does."""
+class PackedConformerEncoder(Swappable, ConformerEncoder):
+    """What the switch swaps in. It takes no adapters; as for stock's class, NeMo changes the class to add one."""
 
     _meta_base_class = ConformerEncoder
     checks = encoder_checks
@@ -33,8 +32,7 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
 
     @classmethod
     def check_options(cls, options: Options) -> None:
-        check_names(cls.__name__, options, cls.OWN_ATTRIBUTES)
-        check_backend(options.get("backend", "auto"))
+        super().check_options(options)
         if options.get("zero_padding") is not None:
             check_flag("zero_padding", options["zero_padding"])
         ActivationBudget.from_options(options.get("recompute", False), options.get("activation_budget"))
@@ -64,7 +62,7 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
             self.report("it was given a streaming cache")
         elif is_exporting():
             self.report(EXPORT)
-        elif not self.yields_to_compiler():
+        elif not self.compiles_as_stock():
             packed = self._encode(audio_signal, length, bypass_pre_encode, newer)
             if packed is not None:
                 return packed
@@ -89,11 +87,11 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
     @torch.compiler.disable
     def _encode(self, features: Tensor, length: Tensor | None, is_subsampled: bool, newer: Options) -> Any:
         """None if stock's code must run."""
-        is_long = self.self_attention_model == "rel_pos_local_attn"  # Its one recording gains too.
-        is_too_small = len(features) == 1 and not (torch.is_grad_enabled() or is_long)
+        is_local = self.self_attention_model == "rel_pos_local_attn"  # Ours is faster even for one recording.
+        has_no_gain = len(features) == 1 and not (torch.is_grad_enabled() or is_local)
         if self.report(self._input_reason(features, is_subsampled, newer)):
             return None
-        if self.fallback_reason(features, is_too_small=is_too_small):
+        if self.fallback_reason(features, has_no_gain=has_no_gain):
             return None
         if self.report(self.checks.adapter_strategy_reason(self)):
             return None
@@ -106,8 +104,8 @@ class PackedConformerEncoder(StandsIn, ConformerEncoder):
             return self.packed_pass(self, features, length, bypass_pre_encode=is_subsampled, **options)
 
     def _input_reason(self, features: Tensor, is_subsampled: bool, newer: Options) -> str | None:
-        if unknown := newer_arguments(ConformerEncoder.forward, newer):
-            return f"it does not know the argument {', '.join(unknown)}"
+        if reason := unknown_argument_reason(ConformerEncoder.forward, newer):
+            return reason
         axis, width = (2, self.d_model) if is_subsampled else (1, self._feat_in)
         if features.dim() != 3 or features.shape[axis] != width or not features.numel():
             return f"the input's shape is {tuple(features.shape)}"

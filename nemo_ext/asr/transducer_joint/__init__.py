@@ -8,17 +8,15 @@ import torch
 from nemo.collections.asr.modules import RNNTJoint
 from torch import Tensor
 
-from nemo_ext.asr.transducer_joint import stock_settings
-from nemo_ext.asr.transducer_joint.row_losses import Batch, row_losses
+from nemo_ext.asr.transducer_joint.loss import Batch, draw_ignores_durations, loss_settings, row_losses
 from nemo_ext.asr.transducer_joint.second_derivative import with_stocks_second_derivative
 from nemo_ext.checks import check_names, check_share
 from nemo_ext.errors import InputError
-from nemo_ext.ops.backend import check_backend
 from nemo_ext.ops.transducer.settings import LossSettings
 from nemo_ext.replacements import Options
 from nemo_ext.switch.callers import caller_of
 from nemo_ext.switch.checks import joint as joint_checks
-from nemo_ext.switch.guard import StandsIn, argument_names, newer_arguments
+from nemo_ext.switch.guard import Swappable, argument_names, newer_arguments
 from nemo_ext.switch.tdt_loss import restore_tdt_loss
 from nemo_ext.switch.timing.calls import record
 from nemo_ext.switch.watch import has_hooks
@@ -29,7 +27,7 @@ _STEP = re.compile(r"nemo\.collections\.asr\.models\.\S+ \w+_(step|pass)")
 Rates = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-class FusedTransducerJoint(StandsIn, RNNTJoint):
+class FusedTransducerJoint(Swappable, RNNTJoint):
     """`RNNTJoint` with the model's RNN-T or TDT loss built in. It skips padding, and keeps no logits for backward.
 
     It tells the model that `fuse_loss_wer` is on, which is how it gets the loss and the transcripts. The argument
@@ -87,8 +85,7 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
 
     @classmethod
     def check_options(cls, options: Options) -> None:
-        check_names(cls.__name__, options, ("backend", "gradient_tolerance"))
-        check_backend(options.get("backend", "auto"))
+        super().check_options(options)
         check_share("gradient_tolerance", options.get("gradient_tolerance", 0), ", such as 1.0e-7")
 
     @classmethod
@@ -98,9 +95,9 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
 
     @property
     def fuse_loss_wer(self) -> bool:
-        """NeMo's steps hand over the transcripts only if this is true, so they are told so whenever we can serve them.
+        """True for NeMo's own steps whenever our code can run, because they pass the transcripts only then.
 
-        Other readers may need the logits. Of a joint that was stock's, they get stock's answer.
+        Any other caller may need the logits, so a joint that was swapped in gives it stock's value.
         """
         if torch.compiler.is_compiling():
             return bool(self._fuse_loss_wer) or not self._was_stocks
@@ -111,20 +108,20 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
         restore_tdt_loss(model)
         if self._fuse_loss_wer:
             return True
-        self.guard.notes["was asked"] = True
+        self.guard.notes["called by a step"] = True
         if self._was_stocks and (has_hooks(self) or "forward" in vars(self) or self._compiled_call_impl):
             return not self.report("it is hooked, wrapped or compiled, by code that expects logits")
         if self._fallback_reason(next(self.parameters(), torch.empty(0)), model.loss):
             return False
-        self.guard.notes["lent"] = model.loss, model.wer
+        self.guard.notes["loss and wer"] = model.loss, model.wer
         return True
 
     def loss_in(self, model: Any) -> Any:
-        """The one that stock would call."""
+        """The loss that stock's step would call."""
         return self.loss if self._fuse_loss_wer else getattr(model, "loss", None)
 
     def loss_settings(self, loss: Any, device: torch.device) -> LossSettings:
-        return stock_settings.loss_settings(self, loss, device, self.gradient_tolerance)
+        return loss_settings(self, loss, device, self.gradient_tolerance)
 
     @staticmethod
     def row_losses(joint: RNNTJoint, inputs: dict[str, Tensor], settings: LossSettings, backend: str) -> Tensor:
@@ -160,22 +157,23 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
         """The loss, WER, errors and words, as stock's fused step returns them; without transcripts, the logits."""
         lengths: Any = encoder_lengths, transcripts, transcript_lengths
         batch = Batch(encoder_outputs, decoder_outputs, *lengths)
-        is_whole = all(each is not None for each in lengths)
+        has_transcripts = all(each is not None for each in lengths)
         if self.is_switched:
             is_fused = self._fuse_loss_wer and self._fused_batch_size and self.loss is not None and self.wer is not None
-            if not (is_whole and (is_fused or "lent" in self.guard.notes)) or (is_fused and self.yields_to_compiler()):
-                if self.training and not is_whole and "was asked" not in self.guard.notes:
+            has_loss = is_fused or "loss and wer" in self.guard.notes
+            if not (has_transcripts and has_loss) or (is_fused and self.compiles_as_stock()):
+                if self.training and not has_transcripts and "called by a step" not in self.guard.notes:
                     self.report("the script asks it for the logits")
                 return self._stock_step(batch, compute_wer, keep_hypotheses, **newer)
         elif transcripts is None:
             return self._logits(encoder_outputs, decoder_outputs)
-        elif not is_whole:
+        elif not has_transcripts:
             raise InputError("for a loss or WER, the joint needs transcripts, encoder_lengths and transcript_lengths.")
         return self._step(batch, compute_wer, keep_hypotheses, newer)
 
     @torch.compiler.disable
     def _step(self, batch: Batch, compute_wer: bool, keep_hypotheses: bool, newer: Options) -> Any:
-        criterion, wer = self.guard.notes.pop("lent", (self.loss, self.wer))
+        criterion, wer = self.guard.notes.pop("loss and wer", (self.loss, self.wer))
         if criterion is None or (compute_wer and wer is None):
             raise InputError("the joint was given transcripts before its loss and WER; call set_loss and set_wer.")
         wants_loss = batch.decoder_outputs is not None
@@ -196,7 +194,7 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
 
     @property
     def _sub_batch_size(self) -> int | None:
-        """As stock would split the batch, if it would."""
+        """The rows in each of stock's sub-batches, or None if stock would not split the batch."""
         return self.fused_batch_size if self._fuse_loss_wer else None
 
     def _logits(self, encoder_outputs: Tensor, decoder_outputs: Tensor | None) -> Tensor:
@@ -208,13 +206,13 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
         record(self, batch._asdict(), loss=criterion)
         settings = self.loss_settings(criterion, batch.encoder_outputs.device)
         if self.num_extra_outputs and not settings.durations:
-            self.guard.say_once("this joint has duration outputs, which the loss that the script set does not train.")
+            self.guard.log_once("this joint has duration outputs, which the loss that the script set does not train.")
         rows = len(batch.transcripts)
         size = self._sub_batch_size or rows
-        draws = [stock_settings.draw_ignores_durations(criterion) for _ in range(0, rows, size)]
-        plain = [draws[row // size] for row in range(rows)]
+        draws = [draw_ignores_durations(criterion) for _ in range(0, rows, size)]
+        by_row = [draws[row // size] for row in range(rows)]
         losses = row_losses(
-            self, batch, settings, self.backend, sub_batch_size=self._sub_batch_size, ignores_durations=plain
+            self, batch, settings, self.backend, sub_batch_size=self._sub_batch_size, ignores_durations=by_row
         )
 
         def stock_loss(encoded: Tensor, decoded: Tensor) -> Tensor:
@@ -238,7 +236,7 @@ class FusedTransducerJoint(StandsIn, RNNTJoint):
         return self.stock_forward(**batch._asdict(), compute_wer=compute_wer, **others)
 
     def _error_rates(self, batch: Batch, wer: Any, keep_hypotheses: bool) -> Rates:
-        """Stock's fused step logs the mean of its sub-batches' rates; without it, the model takes the whole batch's."""
+        """As stock logs them: the mean over its sub-batches, or the whole batch's if it has none."""
         if self._sub_batch_size:
             return self._stock_step(batch._replace(decoder_outputs=None), True, keep_hypotheses)[1:]
         wer.update(

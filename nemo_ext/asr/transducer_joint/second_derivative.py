@@ -1,4 +1,4 @@
-"""A loss whose first derivative is ours, unless it is to be differentiated again."""
+"""Second derivatives of the fused loss, which come from stock's code."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,13 +10,13 @@ from torch import Tensor
 def with_stocks_second_derivative(
     loss: Tensor, stock_loss: Callable[..., Tensor], inputs: Sequence[Tensor], weights: Iterable[Tensor]
 ) -> Tensor:
-    """`loss`, but that a backward pass with `create_graph=True` differentiates `stock_loss(*inputs)` in its place."""
+    """Returns `loss`. A backward pass with `create_graph=True` differentiates `stock_loss(*inputs)` instead."""
     if not loss.requires_grad:
         return loss
-    return _Either.apply(stock_loss, len(inputs), loss, *inputs, *(each for each in weights if each.requires_grad))
+    return _OursOrStock.apply(stock_loss, len(inputs), loss, *inputs, *(each for each in weights if each.requires_grad))
 
 
-class _Either(torch.autograd.Function):
+class _OursOrStock(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, stock_loss: Callable[..., Tensor], input_count: int, loss: Tensor, *sources: Tensor
@@ -29,15 +29,15 @@ class _Either(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[3:]
         if not torch.is_grad_enabled():
-            return None, None, upstream, *[None] * len(needed)
+            return None, None, grad_loss, *[None] * len(needed)
         sources = ctx.saved_tensors
-        # Views stop the search here, even if the encoder's output is also an ancestor of the decoder's.
+        # Views stop autograd here, even if the encoder's output is also an ancestor of the decoder's.
         inputs = [each.view_as(each) for each in sources[: ctx.input_count]]
         with torch.autocast(*ctx.autocast):
             loss = ctx.stock_loss(*inputs)
         wanted = [each for each, is_needed in zip([*inputs, *sources[len(inputs) :]], needed, strict=True) if is_needed]
-        gradients = iter(torch.autograd.grad(loss, wanted, upstream.to(loss), create_graph=True, allow_unused=True))
+        gradients = iter(torch.autograd.grad(loss, wanted, grad_loss.to(loss), create_graph=True, allow_unused=True))
         return None, None, None, *(next(gradients) if is_needed else None for is_needed in needed)

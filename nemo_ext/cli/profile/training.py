@@ -25,7 +25,7 @@ from nemo_ext.progress import progress
 from nemo_ext.quiet_nemo import explained
 from nemo_ext.replacements import REPLACEMENTS
 from nemo_ext.switch.free_loss import free_loss
-from nemo_ext.switch.optimizer import fused_updates, why_not_fused
+from nemo_ext.switch.optimizer import fused_updates, unfused_reason
 from nemo_ext.training.bucketing.callback import LengthBucketing
 from nemo_ext.training.prefetch.callback import Prefetch
 
@@ -47,7 +47,7 @@ def profile_training(job: Job, *, steps: int, rounds: int) -> Profile:
         not_tried[BUCKETING] = "the recipe sorts its batches already"
 
     runner.run([], Inspection(), steps=1)  # a mistake in the recipe shows here, before any module of ours has run
-    if reason := why_not_fused(job.model.trainer.optimizers[0]):
+    if reason := unfused_reason(job.model.trainer.optimizers[0]):
         not_tried[OPTIMIZER] = reason
     features = [*runner.swaps.ours, *(each for each in (OPTIMIZER, PREFETCH, BUCKETING) if each not in not_tried)]
     runner.run(list(runner.swaps.ours), steps=1)  # compiles our kernels

@@ -30,7 +30,7 @@ _LIVE = (
     *("att_context_size_all", "att_context_probs", "streaming_cfg", "cache_drop_size"),
     *("adapter_cfg", "adapter_strategy"),
 )
-# The comparison shows whether each is in its place. Another kind might differ only on other inputs, as ReLU6 does.
+# The comparison checks that each class is in its usual place. It could miss an unknown one: ReLU6 differs only above 6.
 _KINDS = {
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.ReLU, Swish, nn.Identity, nn.LayerNorm, *_BATCH_NORMS),
     *(nn.ModuleList, nn.ModuleDict, nn.ParameterDict, causal_convs.CausalConv1D, causal_convs.CausalConv2D),
@@ -39,7 +39,7 @@ _KINDS = {
     *(attention.MultiHeadAttention, attention.RelPositionMultiHeadAttention, _LOCAL_ATTENTION),
     *(attention.PositionalEncoding, attention.RelPositionalEncoding, attention.LocalAttRelPositionalEncoding),
 }
-# These are called, on packed frames.
+# Adapters are called as they are, on packed frames.
 _KINDS_IN_ADAPTERS = {LinearAdapter, nn.Sequential, nn.LayerNorm, nn.Linear, nn.Dropout, *activation_registry.values()}
 
 
@@ -108,7 +108,7 @@ def kernel_failure(encoder: Any, device: torch.device) -> str | None:
 
 
 def compare(encoder: Any, *, watch: Watch, device: torch.device, backend: str) -> None:
-    """Outputs, and in training gradients and running statistics, of subsampling and one layer of each structure."""
+    """Compare subsampling and one layer of each structure: outputs, and in training gradients and statistics."""
     stock, is_coarse = stock_twin(encoder), has_coarse_products(device)
     stock.layers = nn.ModuleList({watch.describe(layer): layer for layer in reversed(encoder.layers)}.values())
     stock.att_context_size_all, stock.layer_drop_probs = [stock.att_context_size], [0.0] * len(stock.layers)

@@ -27,7 +27,7 @@ def watch(module: Any) -> Watch:
 
 
 def unsupported_reason(module: Any, watch: Watch) -> str | None:
-    """The deliberate differences from stock, which only a class that the user named may have."""
+    """Ours differs from stock on purpose in these cases, so the switch leaves them to stock."""
     if not module.is_switched:
         return None
     featurizer = module.running_featurizer
@@ -47,7 +47,7 @@ def kernel_failure(module: Any, device: torch.device) -> str | None:
 
 
 def compare(module: Any, *, watch: Watch, device: torch.device, backend: str) -> None:
-    """Features of noise in eval mode."""
+    """Compare the features of noise, in eval mode."""
     module, featurizer = shallow_copy(module), shallow_copy(module.running_featurizer)  # Other threads may be using it.
     vars(featurizer).pop("forward", None)
     module.featurizer, featurizer.training = featurizer, False

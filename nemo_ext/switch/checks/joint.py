@@ -29,7 +29,7 @@ _LIVE = (
 
 
 def watch(joint: Any, loss: Any) -> Watch:
-    """The projections are called, but on packed frames, which only a joint that the user named may do to any layer."""
+    """We call the two projections on packed frames. The switch does so only if they are of known classes."""
     losses = {"the loss": loss, "the loss's kernel": getattr(loss, "_loss", None)}
     roots = {"": joint} | {name: each for name, each in losses.items() if isinstance(each, nn.Module)}
     return Watch(roots, (*_LIVE, *PEFT_STATE, *(() if joint.is_switched else ("enc", "pred"))), serves_peft=True)
@@ -51,7 +51,7 @@ def kernel_failure(joint: Any, device: torch.device) -> str | None:
 
 
 def compare(joint: Any, loss: RNNTLoss, *, watch: Watch, device: torch.device, backend: str) -> None:
-    """It works on copies in float32; the op's probe covers narrower dtypes."""
+    """Compare losses and gradients, on copies in float32. The op's probe covers narrower dtypes."""
     settings = joint.loss_settings(loss, device)._replace(
         clamp=None, floors=Floors(), reported_scale=1.0, tolerance=0.0
     )
@@ -94,7 +94,7 @@ def _results(joint: Any, batch: dict[str, Tensor], losses: Tensor) -> dict[str, 
 
 
 class _PlainLoss(nn.Module):
-    """It shares nothing with the op."""
+    """The transducer loss as a sum over alignments in float64. It shares no code with our op."""
 
     reduction = None
 

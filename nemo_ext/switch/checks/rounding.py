@@ -4,12 +4,18 @@ from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from nemo_ext.ops.backend import noise
-from nemo_ext.switch.guard import Module, shallow_copy
+from nemo_ext.switch.guard import Module, isolated_copy
 
 _GRADIENT = "the gradient of "
+_FOR_COMPARING = {
+    "p": 0.0,
+    "dropout_rate": 0.0,
+    "_disable_adapters": False,  # Peft would take a merged adapter out of the weights, which are shared.
+    "fuse_triton": False,  # A later NeMo's own kernels for subsampling need not take float64.
+}
 
 
 def has_coarse_products(device: torch.device) -> bool:
@@ -24,7 +30,7 @@ def has_coarse_products(device: torch.device) -> bool:
 
 
 def gradients(loss: Tensor, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Under the names that `expect_same` knows them by. There are none while gradients are off."""
+    """The gradients of `leaves`, named for `expect_same`. Empty while gradients are off."""
     if not (loss.requires_grad and leaves):
         return {}
     values = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
@@ -42,8 +48,8 @@ def expect_same(
     """Raise AssertionError unless each tensor is near stock's, as a share of its norm.
 
     Args:
-        before_relu: how the names start whose gradients pass through a ReLU. Coarse rounding flips a few of its cells,
-            and each flip is an error of a whole cell.
+        before_relu: prefixes of the names whose gradients pass through a ReLU. Coarse rounding flips the sign of a few
+            of its inputs, and each flip changes a whole element of the gradient.
     """
     # Some gradients are zero but for rounding, so each is also allowed a share of the largest.
     floor = 0.05 * max((float(value.norm()) for name, value in expected.items() if _GRADIENT in name), default=0)
@@ -57,28 +63,10 @@ def expect_same(
 
 
 def copy_for_comparing(module: Module, dtype: torch.dtype = torch.float32) -> Module:
-    """In at least `dtype`, with nothing random or recorded. Weights share their memory where they can."""
-    new = shallow_copy(module)
-    for name, child in module._modules.items():
-        new._modules[name] = None if child is None else copy_for_comparing(child, dtype)
-    for name, parameter in module._parameters.items():
-        new._parameters[name] = None if parameter is None else nn.Parameter(_widened(parameter, dtype, copy=False))
-    for name, buffer in module._buffers.items():
-        is_statistic = name not in module._non_persistent_buffers_set
-        new._buffers[name] = None if buffer is None else _widened(buffer, dtype, copy=is_statistic)
-    if isinstance(new, nn.SyncBatchNorm):
-        new.__class__ = nn.BatchNorm1d  # type: ignore[assignment]
-    # A model with this name has asked for no layer's output.
-    vars(new).update(model_guid=__name__, **{name: 0.0 for name in ("p", "dropout_rate") if name in vars(new)})
-    if "_disable_adapters" in vars(new):  # Peft would take a merged adapter out of the weights, which are shared.
-        vars(new)["_disable_adapters"] = False
-    if "fuse_triton" in vars(new):  # A later NeMo's own kernels for subsampling need not take float64.
-        vars(new)["fuse_triton"] = False
-    if hasattr(strategy := vars(new).get("adapter_strategy"), "stochastic_depth"):
-        vars(new)["adapter_strategy"] = type(strategy)()
+    """An isolated copy in at least `dtype`, with no dropout, whose weights all take gradients."""
+    new = isolated_copy(module, dtype).requires_grad_()
+    for attributes in map(vars, new.modules()):
+        attributes.update({name: value for name, value in _FOR_COMPARING.items() if name in attributes})
+        if hasattr(strategy := attributes.get("adapter_strategy"), "stochastic_depth"):
+            attributes["adapter_strategy"] = type(strategy)()
     return new
-
-
-def _widened(tensor: Tensor, dtype: torch.dtype, copy: bool) -> Tensor:
-    dtype = torch.promote_types(tensor.dtype, dtype) if tensor.is_floating_point() else tensor.dtype
-    return tensor.detach().to(dtype, copy=copy or tensor.is_inference())

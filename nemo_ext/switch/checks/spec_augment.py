@@ -31,7 +31,7 @@ def unsupported_reason(module: Any, watch: Watch) -> str | None:
         return None
     if module.spec_augment_numba is not None:
         return "use_numba_spec_augment draws other masks than ours"
-    # Ours would take these draws from Python's global generator, and so move everything else that draws from it.
+    # Ours would take these draws from Python's global generator, and so change everything else that draws from it.
     if isinstance(module.spec_cutout, SpecCutout):
         return "stock draws rect_masks from a generator of its own, which ours would not follow"
     if not getattr(module.spec_augment, "use_vectorized_code", True):
@@ -44,7 +44,7 @@ def kernel_failure(module: Any, device: torch.device) -> str | None:
 
 
 def compare(module: Any, *, watch: Watch, device: torch.device, backend: str) -> None:
-    """The same cells for one seed, unless the user has asked for other masks than stock's."""
+    """One seed must mask the same cells, unless the user has asked for other masks than stock's."""
     if not module.draws_as_stock:
         return
     stock, settings = stock_twin(module), module.current_settings()

@@ -19,7 +19,7 @@ _PARTS = (
     *("local_transformer_out_projections", "audio_embeddings", "audio_in_projection", "cas_encoder"),
     *("audio_out_projection", "final_proj", "phoneme_final_proj", "cross_entropy_loss"),
 )
-_CHANCES = ("dropout_text_input_prob", "cfg_unconditional_prob")
+_DROPOUT_PROBABILITIES = ("dropout_text_input_prob", "cfg_unconditional_prob")
 _STEPS = 4
 
 Twins = Callable[[Any], tuple[Any, Any]]
@@ -54,9 +54,9 @@ def compare(model: Any, twins: Twins, *parts: Any, watch: Watch, device: torch.d
     batch = _batch(model, device)
     with torch.autocast(device.type, half) if half else torch.set_grad_enabled(torch.is_grad_enabled()):
         if hasattr(stock, "process_batch"):
-            for seed, chance in enumerate((None, *_CHANCES)):
-                wants_gradients = torch.is_grad_enabled() and not half and chance is None
-                expect(*(_training_step(twin, batch, seed, chance, wants_gradients) for twin in (lean, stock)))
+            for seed, dropout in enumerate((None, *_DROPOUT_PROBABILITIES)):
+                wants_gradients = torch.is_grad_enabled() and not half and dropout is None
+                expect(*(_training_step(twin, batch, seed, dropout, wants_gradients) for twin in (lean, stock)))
         with torch.no_grad():
             _compare_generation(stock, lean, batch, expect, is_coarse)
 
@@ -79,15 +79,15 @@ def _batch(model: Any, device: torch.device) -> dict[str, Tensor]:
     return batch
 
 
-def _training_step(model: Any, batch: Any, seed: int, chance: str | None, wants_gradients: bool) -> dict[str, Tensor]:
-    """With the kind of dropout that `chance` names, or none."""
+def _training_step(model: Any, batch: Any, seed: int, dropout: str | None, wants_gradients: bool) -> dict[str, Tensor]:
+    """One step's results, with only the input dropout that `dropout` names, if any."""
     outputs = []
 
     def process_batch(**inputs: Any) -> Any:
         outputs.append(type(model).process_batch(model, **inputs))
         return outputs[0]
 
-    vars(model).update({name: float(name == chance) for name in _CHANCES})
+    vars(model).update({name: float(name == dropout) for name in _DROPOUT_PROBABILITIES})
     _seed(seed)
     with torch.set_grad_enabled(wants_gradients), overridden(model, "process_batch", process_batch):
         loss = model.training_step(batch, 0)
@@ -103,7 +103,7 @@ def _training_step(model: Any, batch: Any, seed: int, chance: str | None, wants_
 
 
 def _compare_generation(stock: Any, lean: Any, batch: Any, expect: Callable[..., None], is_coarse: bool) -> None:
-    """Each step starts from stock's state, so that a draw which rounding has moved does not spread."""
+    """Each step starts from stock's state, so a sample that rounding changes affects no later step."""
     context = {name: value for name, value in batch.items() if name.startswith("context")}
     options = {
         "use_cfg": True,
@@ -119,20 +119,22 @@ def _compare_generation(stock: Any, lean: Any, batch: Any, expect: Callable[...,
     expect(*({"the context": each.full_context_embedding.float()} for each in (ours, state)))
     # Skip the wait before speech, which a recipe may make long.
     state.text_tokens_seen += max(state.config.training_mode.streaming_speech_delay - 1, 0)
-    moved = 0
+    differing_steps = 0
     for step in range(_STEPS):
         ours = copy.deepcopy(state)
         for twin, each in ((lean, ours), (stock, state)):
             _seed(step)
             twin.streaming_step(each, batch["text"][:, step], use_inference_mode=False)
         expect(*({"the decoder's state": each.last_hidden.float()} for each in (ours, state)))
-        exact = {name: value for name, value in vars(state).items() if _is_whole_numbers(value)}
-        moved += any(getattr(ours, name) is None or not getattr(ours, name).equal(exact[name]) for name in exact)
-    if moved > (_STEPS if is_coarse else 1):
+        exact = {name: value for name, value in vars(state).items() if _is_integer_tensor(value)}
+        differing_steps += any(
+            getattr(ours, name) is None or not getattr(ours, name).equal(exact[name]) for name in exact
+        )
+    if differing_steps > (_STEPS if is_coarse else 1):
         raise AssertionError("the generated codes are not stock's")
 
 
-def _is_whole_numbers(value: Any) -> bool:
+def _is_integer_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_floating_point()
 
 

@@ -1,1 +1,1 @@
-"""Timing each swapped module against stock's on the job's own batches, and giving up one that does not pay."""
+"""Timing each swapped module against stock's on the job's own batches, and restoring stock's where it is faster."""

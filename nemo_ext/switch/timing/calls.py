@@ -9,7 +9,7 @@ _NOTE = "largest call"
 
 
 class Call(NamedTuple):
-    """`attributes` are what a copy of the module needs, to do alone what the module did within its model."""
+    """`attributes` are set on a copy of the module, so that it behaves as the module did inside its model."""
 
     inputs: dict[str, Any]
     attributes: dict[str, Any]
@@ -31,7 +31,7 @@ def start_recording(module: Any, largest: Call | None) -> None:
 
 
 def record(module: Any, inputs: dict[str, Any], **attributes: Any) -> None:
-    """Modules tell of each call that runs our code, since a hook on them would make them run stock's."""
+    """Each module calls this when it runs our code. A hook could not record, since it can force stock's code."""
     if torch.compiler.is_compiling() or _NOTE not in (notes := module.guard.notes):
         return
     example = next(iter(inputs.values()))

@@ -1,4 +1,4 @@
-"""One call, forward and backward, on a copy of our module and on a copy of stock's. The job sees nothing of it."""
+"""Timing one call, forward and backward, on copies of our module and of stock's, so the job is not affected."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from nemo_ext.ops.activation_budget import free_bytes
 from nemo_ext.ops.devices import now
 from nemo_ext.switch.free_loss import free_loss
-from nemo_ext.switch.guard import Guard, shallow_copy, stock_twin
+from nemo_ext.switch.guard import Guard, isolated_copy, shallow_copy, stock_twin
 from nemo_ext.switch.timing.calls import Call
 
 _MOST_ROUNDS = 3
-_DEEPEST = 4  # layers of an encoder; its other layers would only cost time and memory
+_MOST_LAYERS = 4  # A deeper encoder's cost is extrapolated.
 _SAFE_SHARE = 0.5  # of the free memory, for an estimate of stock's need
 
 
@@ -24,7 +24,7 @@ class Cost(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`remark` says what else than the whole call was timed."""
+    """`remark` says how the timed work differs from the whole call, if it does."""
 
     stock: Cost
     ours: Cost
@@ -36,7 +36,7 @@ class Result(NamedTuple):
 
 
 def fitting_rows(feature: str, module: Any, call: Call) -> Call | None:
-    """The call with as many of its rows as stock's module surely has room for. A CPU gives no error to catch."""
+    """The call, cut to the rows that stock's module surely has room for. A CPU raises no out-of-memory error."""
     while _stock_bytes(feature, module, call) > _SAFE_SHARE * free_bytes(call.example.device):
         if len(call.example) == 1:
             return None
@@ -45,28 +45,28 @@ def fitting_rows(feature: str, module: Any, call: Call) -> Call | None:
 
 
 def compare(feature: str, module: Any, call: Call) -> Result:
-    if feature == "encoder" and (layers := len(module.layers)) > _DEEPEST:
-        shallow, deep = (_race(_encoder_copy(module, call, depth), call) for depth in (1, _DEEPEST))
-        reach = (layers - _DEEPEST) / (_DEEPEST - 1)
+    if feature == "encoder" and (layers := len(module.layers)) > _MOST_LAYERS:
+        shallow, deep = (_time_both(_encoder_copy(module, call, depth), call) for depth in (1, _MOST_LAYERS))
+        factor = (layers - _MOST_LAYERS) / (_MOST_LAYERS - 1)
         stock, ours = (
-            Cost(*(high + reach * max(high - low, 0) for low, high in zip(*pair, strict=True)))
+            Cost(*(high + factor * max(high - low, 0) for low, high in zip(*pair, strict=True)))
             for pair in zip(shallow[:2], deep[:2], strict=True)
         )
-        return Result(stock, ours, f"from 1 and {_DEEPEST} layers")
+        return Result(stock, ours, f"from 1 and {_MOST_LAYERS} layers")
     if feature == "encoder":
-        return _race(_encoder_copy(module, call, len(module.layers)), call)
+        return _time_both(_encoder_copy(module, call, len(module.layers)), call)
     if feature == "joint":
         # Stock's loss takes seconds to compile on CUDA, and minutes to run on a CPU, so it runs only if it matters.
-        result = _race(_joint_copy(module, call), call, frees_loss=True)._replace(remark="without stock's loss")
-        return result if result.speed_up >= 1 else _race(_joint_copy(module, call), call)
-    return _race(_copy(module, call), call)
+        result = _time_both(_joint_copy(module, call), call, frees_loss=True)._replace(remark="without stock's loss")
+        return result if result.speed_up >= 1 else _time_both(_joint_copy(module, call), call)
+    return _time_both(_copy(module, call), call)
 
 
-def _race(ours: Any, call: Call, frees_loss: bool = False) -> Result:
-    """The first pass of each warms it up, and counts its memory. Noise only slows, so a loss is tried again."""
+def _time_both(ours: Any, call: Call, frees_loss: bool = False) -> Result:
+    """The first pass of each warms it up and counts its memory. If ours is slower, both are timed again."""
     pair, device = (stock_twin(ours), ours), call.example.device
     if frees_loss:
-        pair[0]._loss = _private_copy(ours.loss)
+        pair[0]._loss = isolated_copy(ours.loss)
     with free_loss(SimpleNamespace(joint=pair[0], loss=pair[0].loss)) if frees_loss else nullcontext():
         kept, seconds = [_kept_bytes(module, call) for module in pair], [float("inf")] * 2
         for _ in range(_MOST_ROUNDS):
@@ -99,7 +99,7 @@ def _fresh_inputs(call: Call) -> dict[str, Any]:
 
 
 def _forward(module: Any, inputs: dict[str, Any], call: Call) -> Tensor:
-    """Past the module's hooks, which are the job's."""
+    """Calls `forward` directly, so that the script's hooks on the module do not run."""
     autocast = torch.autocast(call.example.device.type, call.autocast_dtype) if call.autocast_dtype else nullcontext()
     with torch.set_grad_enabled(call.has_gradients), autocast:
         output = type(module).forward(module, **inputs)
@@ -116,18 +116,18 @@ class _AlreadyCompared(Guard):
     def mismatch(self, *_: Any, **__: Any) -> None:
         return None
 
-    def say_once(self, *_: Any, **__: Any) -> None:
+    def log_once(self, *_: Any, **__: Any) -> None:
         pass
 
 
 def _copy(module: Any, call: Call) -> Any:
-    new = _private_copy(module)
+    new = isolated_copy(module)
     vars(new).update(call.attributes, _guard=_AlreadyCompared(module.checks, module.guard.stock_class))
     return new
 
 
 def _encoder_copy(encoder: Any, call: Call, depth: int) -> Any:
-    """With its last layers, since a script that freezes some freezes the first."""
+    """A copy with the last `depth` layers, since scripts freeze the first ones."""
     new = shallow_copy(encoder)
     new.layers, new.layer_drop_probs = nn.ModuleList(encoder.layers[-depth:]), [0.0] * depth
     new.sync_max_audio_length, new.recompute, new.activation_budget = False, encoder.recompute is True, None
@@ -135,7 +135,7 @@ def _encoder_copy(encoder: Any, call: Call, depth: int) -> Any:
 
 
 def _joint_copy(joint: Any, call: Call) -> Any:
-    """A joint that is not fused does the work of one sub-batch of all the rows."""
+    """A copy that computes its own loss. If stock's is not fused, all the rows make one sub-batch."""
     new = shallow_copy(joint)
     new._loss, new._wer = call.attributes["loss"], nn.Identity()
     new._fused_batch_size = joint._sub_batch_size or len(call.example)
@@ -145,21 +145,8 @@ def _joint_copy(joint: Any, call: Call) -> Any:
     return new
 
 
-def _private_copy(module: Any) -> Any:
-    """It shares the weights' memory, but has statistics of its own, joins no collective and registers no tensor."""
-    new = shallow_copy(module)
-    new._modules = {name: child if child is None else _private_copy(child) for name, child in new._modules.items()}
-    for name, weight in module._parameters.items():
-        new._parameters[name] = None if weight is None else nn.Parameter(weight.detach(), weight.requires_grad)
-    if isinstance(new, nn.BatchNorm1d | nn.SyncBatchNorm):
-        new.__class__ = nn.BatchNorm1d
-        new._buffers = {name: buffer.clone() for name, buffer in new.named_buffers()}
-    vars(new)["model_guid"] = __name__
-    return new
-
-
 def _stock_bytes(feature: str, module: Any, call: Call) -> int:
-    """More than stock's copy needs at its peak, in float32."""
+    """An upper bound on the peak memory of stock's copy, in float32."""
     example, rows = call.example, len(call.example)
     if feature == "joint":
         cells = rows * example.shape[2] * call.inputs["decoder_outputs"].shape[2]
@@ -173,6 +160,6 @@ def _stock_bytes(feature: str, module: Any, call: Call) -> int:
         subsampling = 2 * example.numel() * module.pre_encode.conv[0].out_channels
     layer = module.layers[-1]
     keys = 2 * max(module.att_context_size) + 1 if module.self_attention_model == "rel_pos_local_attn" else frames
-    for_a_frame = 32 * module.d_model + 8 * layer.feed_forward1.linear1.out_features + 8 * layer.self_attn.h * keys
+    per_frame = 32 * module.d_model + 8 * layer.feed_forward1.linear1.out_features + 8 * layer.self_attn.h * keys
     gradients = sum(weight.numel() for weight in layer.parameters())
-    return 4 * (subsampling + _DEEPEST * (rows * frames * for_a_frame + gradients))
+    return 4 * (subsampling + _MOST_LAYERS * (rows * frames * per_frame + gradients))

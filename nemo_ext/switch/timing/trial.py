@@ -8,7 +8,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from nemo_ext.ops.activation_budget import format_bytes, free_bytes
 from nemo_ext.replacements import REPLACEMENTS
 from nemo_ext.switch.choices import Choices
-from nemo_ext.switch.guard import StandsIn, summary
+from nemo_ext.switch.guard import Swappable, summary
 from nemo_ext.switch.outcomes import inform
 from nemo_ext.switch.swap import keep_stock, places
 from nemo_ext.switch.timing import measure
@@ -31,7 +31,7 @@ class Trial:
             module: (holder, place)
             for row in REPLACEMENTS
             for holder, place in places(model, row)
-            if isinstance(module := getattr(holder, place.attribute, None), StandsIn) and module.is_switched
+            if isinstance(module := getattr(holder, place.attribute, None), Swappable) and module.is_switched
         }
         self._largest: dict[Any, Call | None] = dict.fromkeys(self.places)
 

@@ -79,7 +79,7 @@ class LeanMethods(LeanTraining, LeanGeneration):
                 except _UnknownArgumentError as error:
                     self._is_on, reason = False, str(error)
                     guard.refusal = reason
-            guard.say_once(f"EasyMagpieTTS runs stock's steps, because {reason}.")
+            guard.log_once(f"EasyMagpieTTS runs stock's steps, because {reason}.")
             return stock(*args, **kwargs)
 
     def _lean_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -162,7 +162,7 @@ def call_without_a_trainer(model: Any, choices: Choices, method: Callable[..., A
     if method.__name__ == "training_step":
         refuse_an_ignored_model_class(model)
     if decided.get(model) is not type(model):
-        idle.settle(VARIABLE)
+        idle.mark_used(VARIABLE)
         outcomes = Outcomes.for_stage(choices.checked(VARIABLE), ["tts_step"], "fit")
         if outcomes.undecided(["tts_step"]):
             reason = why_not_lean_once_compared(model)
@@ -170,7 +170,7 @@ def call_without_a_trainer(model: Any, choices: Choices, method: Callable[..., A
         outcomes.log(["tts_step"])
         decided[model] = type(model)
     stock = functools.partial(method, model)
-    if choices.why_off("tts_step") or type(model) not in (EasyMagpieTTSModel, EasyMagpieTTSInferenceModel):
+    if choices.disabled_reason("tts_step") or type(model) not in (EasyMagpieTTSModel, EasyMagpieTTSInferenceModel):
         return stock(*args, **kwargs)
     with ExitStack() as undo:
         return _install_lean_methods(model, {method.__name__: stock}, undo).call(

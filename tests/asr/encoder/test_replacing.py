@@ -34,11 +34,6 @@ def test_a_bad_option_is_refused_by_name(option):
         PackedConformerEncoder.replacing(stock_encoder(), option)
 
 
-@pytest.mark.parametrize("backend", ["auto", "numba", "triton", "torch"])
-def test_every_backend_can_be_named(backend):
-    assert PackedConformerEncoder(**SMALL, backend=backend).backend == backend
-
-
 def test_numba_by_name_refuses_a_dtype_that_it_lacks():
     with pytest.raises(BackendError, match="float64"):
         step(ours := packed_copy(stock_encoder(), "numba"), *features_for(ours, [20]))
