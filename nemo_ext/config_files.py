@@ -68,6 +68,8 @@ def _check_expanded_size(raw: bytes, origin: str | Path) -> None:
     total: Counter[str] = Counter()
     anchors: dict[str | None, dict[str, int]] = {}
     unclosed = []
+    anchor_depths: dict[str | None, int] = {}
+    inner_depths = [0]  # of the deepest member so far, for the document and each unclosed collection
     for event in yaml.parse(raw, _Loader):
         match event:
             case yaml.ScalarEvent(anchor=anchor, value=text):
@@ -75,13 +77,15 @@ def _check_expanded_size(raw: bytes, origin: str | Path) -> None:
                 total.update(anchors[anchor])
             case yaml.AliasEvent(anchor=anchor):
                 total.update(anchors.get(anchor))
+                inner_depths[-1] = max(inner_depths[-1], anchor_depths.get(anchor, 0))
             case yaml.CollectionStartEvent(anchor=anchor):
                 unclosed.append((anchor, total.copy()))
                 anchors[anchor] = {"values": LIMITS["values"]}  # an alias inside its own anchor is infinite
-                total.update(values=1, levels=1)
+                total.update(values=1)
+                inner_depths.append(0)
             case yaml.CollectionEndEvent():
                 anchor, before = unclosed.pop()
-                total["levels"] -= 1
-                anchors[anchor] = total - before
-        for unit, limit in LIMITS.items():
-            check_count(total[unit], limit, unit, origin)
+                anchors[anchor], anchor_depths[anchor] = total - before, inner_depths.pop() + 1
+                inner_depths[-1] = max(inner_depths[-1], anchor_depths[anchor])
+        for unit, count in (*total.items(), ("levels", len(unclosed) + inner_depths[-1])):
+            check_count(count, LIMITS[unit], unit, origin)

@@ -222,3 +222,12 @@ def test_the_resolvers_and_groups_of_a_training_script_work(tmp_path, monkeypatc
 def test_an_override_of_a_misspelt_key_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"Could not override 'model\.rat'"):
         model_of(tmp_path, "model: {rate: 1}", "model.rat=2")
+
+
+def test_levels_that_aliases_add_count_against_the_limit():
+    def chain(links):
+        return "\n".join(["a0: &a0 [1]", *(f"a{n}: &a{n} [*a{n - 1}]" for n in range(1, links))]).encode()
+
+    assert len(parse_yaml(chain(49), "chain.yaml")) == 49
+    with pytest.raises(InputError, match="more than 50 levels"):
+        parse_yaml(chain(50), "chain.yaml")
