@@ -13,7 +13,7 @@ from nemo_ext.cli.bench.transducer import measure as transducer
 from nemo_ext.cli.bench.transducer.work import Shape, Work
 from nemo_ext.cli.main import main
 from nemo_ext.switch import choices
-from nemo_ext.switch.timing import contest
+from nemo_ext.switch.timing import measure as switch_timing
 
 pytestmark = pytest.mark.timeout(300)
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def test_encoder_runs_every_part(bench, monkeypatch):
 def test_job_times_padded_batches_and_never_the_switchs_own_timing(bench, corpus, monkeypatch):
     monkeypatch.setattr(choices, "BY_NAME_ONLY", set(choices.BY_NAME_ONLY) - {"timing"})  # The suite turns it off.
     timed = []
-    monkeypatch.setattr(contest, "fitting_rows", lambda *call: timed.append(call))
+    monkeypatch.setattr(switch_timing, "fitting_rows", lambda *call: timed.append(call))
     small = f"--layers=1 --width=16 --batch-size=2 --rounds=1 --device=cpu --manifest={corpus}"
     results, tables = bench(f"job {small} --jobs ctc hybrid-lhotse transcribe")
     default, bucketed, _ = results["jobs"]

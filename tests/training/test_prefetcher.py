@@ -226,7 +226,8 @@ def test_an_exception_arrives_in_its_turn_with_its_traceback(workers):
 def test_a_killed_worker_is_an_error():
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(Prefetcher(DataLoader(Items(9, die_at_three), num_workers=1), "cpu"))
-    assert not prefetch_threads()
+    # If torch's signal handler raises first, the thread ends only at the loader's next poll of its workers.
+    wait_until(lambda: not prefetch_threads())
 
 
 def test_break_ends_the_thread_and_the_workers_without_the_garbage_collector():
