@@ -21,6 +21,8 @@ def blocks_to_recompute(
     layers = len(encoder.layers)
     if not (budget.recompute and torch.is_grad_enabled()):
         return 0
+    if budget.recompute != "auto":
+        return layers + 1
     stream = sizes.precision.stream.itemsize
     adapters = sum(len(layer._modules.get("adapter_layer", ())) for layer in encoder.layers)
     padded_frames = len(layout.lengths) * layout.padded_length
@@ -36,8 +38,7 @@ def blocks_to_recompute(
         reserve=gradients,
     )
     # A checkpoint repeats the pass when the free memory has changed, and needs it to save the same tensors.
-    follows_free_memory = budget.recompute == "auto" and budget.limit is None
-    return 0 if count and follows_free_memory and _is_checkpointed() else count
+    return 0 if count and budget.limit is None and _is_checkpointed() else count
 
 
 def _is_checkpointed() -> bool:
