@@ -10,12 +10,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
-
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 
 from nemo_ext.progress import say
 from nemo_ext.replacements import REPLACEMENTS
@@ -69,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _bounded_requirements() -> dict[str, str]:
     """The versions that our package's metadata asks for, and those of Lightning that NeMo's asks for."""
+    from packaging.requirements import Requirement
+
     ours = [Requirement(line) for line in _requirements_of("nemo_ext")]
     nemos = [Requirement(line) for line in _requirements_of("nemo_toolkit")]
     wanted = [each for each in ours if each.marker is None] + [each for each in nemos if each.name == "lightning"]
@@ -76,6 +75,8 @@ def _bounded_requirements() -> dict[str, str]:
 
 
 def _requirements_of(package: str) -> list[str]:
+    from importlib import metadata
+
     try:
         return metadata.requires(package) or []
     except metadata.PackageNotFoundError:
@@ -83,6 +84,10 @@ def _requirements_of(package: str) -> list[str]:
 
 
 def _versions() -> Iterator[Finding]:
+    from importlib import metadata
+
+    from packaging.specifiers import SpecifierSet
+
     for package, wanted in _bounded_requirements().items():
         try:
             version = metadata.version(package)
@@ -96,6 +101,8 @@ def _versions() -> Iterator[Finding]:
 
 
 def _entry_point() -> Iterator[Finding]:
+    from importlib import metadata
+
     if "nemo_ext" in metadata.entry_points(group="lightning.pytorch.callbacks_factory").names:
         yield Finding("ok", "Lightning will read NEMO_EXT_CALLBACKS")
     else:
