@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from nemo_ext import Prefetcher
 from nemo_ext.errors import InputError
+from tests.support.processes import python
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -270,9 +271,7 @@ def test_a_new_pass_ends_the_old_one_loudly():
         next(old)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_a_thousand_epochs_leave_no_thread_or_memory(device):
+def growth_over_a_thousand_epochs(device):
     items = Items(3, bytes if device == "cpu" else torch.ones)  # Bytes are traced, and quicker to hand over.
     prefetcher = Prefetcher(DataLoader(items, batch_size=None, num_workers=1, persistent_workers=True), device)
 
@@ -283,12 +282,19 @@ def test_a_thousand_epochs_leave_no_thread_or_memory(device):
         return tracemalloc.get_traced_memory()[0] + (torch.cuda.memory_reserved() if device == "cuda" else 0)
 
     tracemalloc.start()
-    try:
-        before = memory_after(50)
-        assert memory_after(1000) - before < 100_000
-    finally:
-        tracemalloc.stop()
+    before = memory_after(50)
+    growth = memory_after(1000) - before
     assert not prefetch_threads()
+    return growth
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_a_thousand_epochs_leave_no_thread_or_memory(device):
+    # In a new process. Here, a table that earlier tests have filled, such as that of `weakref.finalize`, is rebuilt
+    # now and then, and tracemalloc would count the new one and not see the old one freed.
+    measure = f"import {__name__} as tests; print(tests.growth_over_a_thousand_epochs({device!r}))"
+    assert int(python("-c", measure).stdout) < 100_000
 
 
 @pytest.mark.cuda
