@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from nemo_ext.ops.packed import KERNEL_SET, Variant, probe
-from nemo_ext.ops.packed.layer import Attention, BatchNormConvolution, Branch, FeedForward, Layer, Product
+from nemo_ext.ops.packed.convolution import BatchNormConvolution
+from nemo_ext.ops.packed.layer import Attention, Branch, FeedForward, Layer
 from nemo_ext.ops.packed.layout import Layout, Strides, Window
 from nemo_ext.ops.packed.operands import Dropout, Precision, RunningStatistics
+from nemo_ext.ops.packed.products import Product
 from nemo_ext.ops.packed.reference import Kernels
 from nemo_ext.ops.packed.subsampling import Subsampling
 from tests.support.interpreter import checked_accesses

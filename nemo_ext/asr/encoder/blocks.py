@@ -9,20 +9,12 @@ from nemo.collections.asr.parts.submodules.conformer_modules import ConformerLay
 from nemo.collections.asr.parts.submodules.subsampling import ConvSubsampling
 from torch import Tensor, nn
 
+from nemo_ext.ops.packed.convolution import BatchNormConvolution, LayerNormConvolution
 from nemo_ext.ops.packed.function import Weights
-from nemo_ext.ops.packed.layer import (
-    Attention,
-    BatchNormConvolution,
-    Branch,
-    FeedForward,
-    Layer,
-    LayerNormConvolution,
-    LowRank,
-    Middle,
-    Product,
-)
+from nemo_ext.ops.packed.layer import Attention, Branch, FeedForward, Layer, Middle
 from nemo_ext.ops.packed.layout import Layout
 from nemo_ext.ops.packed.operands import Dropout, Precision, RunningStatistics, widened
+from nemo_ext.ops.packed.products import LowRank, Product
 
 _SEEDS_IN_A_DRAW = 512  # A layer has seven dropouts, and LoRA adds more.
 

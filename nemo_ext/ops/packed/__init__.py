@@ -1,8 +1,8 @@
 """A Conformer on packed frames: the rows of a batch end to end as `[frames, width]`, with no padding.
 
 `layout` says where each frame is. `subsampling` and `layer` are the two kinds of block that `function` runs under
-autograd. Between their matrix products they call the kernels that `reference` defines and `cpu` and `cuda` speed up.
-This file chooses those kernels, and probes them.
+autograd; `products` and `convolution` are parts of a layer. Between the matrix products run the kernels that
+`reference` defines and `cpu` and `cuda` speed up. This file chooses those kernels, and probes them.
 """
 
 from collections.abc import Iterator
