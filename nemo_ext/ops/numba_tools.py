@@ -38,9 +38,25 @@ _was_forked = False
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point: serial, without the GIL, and cached on disk where a folder is writable."""
+    return _compiled(function, cached_as=function)
+
+
+def team_kernel(function: Callable[..., None]) -> Any:
+    """Compile an entry point for `run_on_threads`, whose threads each call `function`. It must not raise."""
+    team = _as_team(subroutine(function))
+
+    def start_team(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
+        team(openmp, threads, args)
+
+    # Numba names machine code after its function, and code from the cache would clash if kernels shared a name.
+    start_team.__module__, start_team.__qualname__ = function.__module__, f"{function.__qualname__}_team"
+    return _compiled(start_team, cached_as=function)
+
+
+def _compiled(function: Callable[..., Any], cached_as: Callable[..., Any]) -> Any:
     compiled = numba.njit(function, nogil=True, error_model="numpy")
     with suppress(RuntimeError, OSError):  # nowhere to write, or no sources to read
-        compiled._cache = KernelCache(function)
+        compiled._cache = KernelCache(cached_as)
     return compiled
 
 
@@ -119,7 +135,7 @@ def thread_count(work: int, *, per_thread: int) -> int:
 
 
 def run_on_threads(kernel: Callable[..., None], args: tuple[Any, ...], threads: int) -> None:
-    """Run a `kernel(openmp, threads, args)` built on `as_team`. One thread alone must be able to finish the job."""
+    """Run a `team_kernel` on `args` and wait. One thread alone must be able to finish the job."""
     if threads == 1:
         kernel(0, 1, args)
     elif not _was_forked and (openmp := _openmp_entry()):
@@ -134,10 +150,10 @@ def run_on_threads(kernel: Callable[..., None], args: tuple[Any, ...], threads: 
                     helper.result()
 
 
-def as_team(member: Any) -> Any:
+def _as_team(member: Any) -> Any:
     """Make `team(openmp, threads, args)`, for use in a kernel: it calls `member(*args)` on each thread and waits.
 
-    `openmp` is the address of `GOMP_parallel`, or 0 to use the calling thread only. `member` must not raise.
+    `openmp` is the address of `GOMP_parallel`, or 0 to use the calling thread only.
     """
 
     @intrinsic

@@ -109,3 +109,36 @@ def test_unlike_cpus_share_a_folder_and_an_edit_to_an_imported_file_recompiles(t
     simd.write_text(simd.read_text() + "LANES = 4\n")
     assert lanes_and_hits() == ["4", "0"]
     assert len(list(toy.rglob(f"*{SUFFIX}"))) == 2
+
+
+TEAM_KERNELS = """
+import sys
+import numpy as np
+from nemo_ext.ops.numba_tools import run_on_threads, team_kernel
+
+@team_kernel
+def write_one(result):
+    result[0] = 1
+
+@team_kernel
+def write_two(result):
+    result[0] = 2
+
+for name in sys.argv[1:]:
+    team, result = globals()[name], np.zeros(1, np.int64)
+    run_on_threads(team, (result,), 2)
+    print(f"{result[0]},{len(team.stats.cache_hits)}")
+"""
+
+
+@pytest.mark.slow
+def test_team_kernels_that_separate_processes_cached_each_run_their_own_code(tmp_path):
+    script = tmp_path / "teams.py"
+    script.write_text(TEAM_KERNELS)
+
+    def results_and_hits(*names):
+        return python(script, *names, env={"NUMBA_CACHE_DIR": tmp_path}).stdout.split()
+
+    assert results_and_hits("write_one") == ["1,0"]
+    assert results_and_hits("write_two") == ["2,0"]
+    assert results_and_hits("write_one", "write_two") == ["1,1", "2,1"]

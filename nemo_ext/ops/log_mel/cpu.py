@@ -21,12 +21,11 @@ from nemo_ext.ops.log_mel.reference import LogMelOptions, dither_seed
 from nemo_ext.ops.normalize.cpu import normalize_row, statistics_buffer
 from nemo_ext.ops.normalize.options import NONE
 from nemo_ext.ops.numba_tools import (
-    as_team,
     fetch_and_increment,
     inlined,
-    kernel,
     run_on_threads,
     subroutine,
+    team_kernel,
     thread_count,
 )
 from nemo_ext.ops.simd import LANES, at, gaussian_pair, load, log, splat, sqrt, store
@@ -202,8 +201,8 @@ def _scratch_offsets(n_fft: int, hop: int) -> tuple[int, int, int, int, int, int
     return spectrum, tail, half_window, staged, noisy, noisy + staged_samples + slack
 
 
-@subroutine
-def _take_tasks(
+@team_kernel
+def _log_mel(
     audio: np.ndarray,
     lengths: np.ndarray,
     window: np.ndarray,
@@ -287,14 +286,6 @@ def _take_tasks(
                 normalize_row(
                     result, result, mels, frames, valid, normalize, means, deviations, True, np.float32(pad_value)
                 )
-
-
-_team = as_team(_take_tasks)
-
-
-@kernel
-def _log_mel(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _team(openmp, threads, args)
 
 
 def log_mel(

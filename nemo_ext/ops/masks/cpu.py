@@ -20,12 +20,11 @@ from nemo_ext.ops.masks.reference import (
     warp,
 )
 from nemo_ext.ops.numba_tools import (
-    as_team,
     fetch_and_increment,
     inlined,
     kernel,
     run_on_threads,
-    subroutine,
+    team_kernel,
     thread_count,
 )
 from nemo_ext.ops.simd import at
@@ -71,8 +70,8 @@ def _fill_box(line: Any, box: Any, length: int, value: Any) -> None:
         line[frame] = value
 
 
-@subroutine
-def _take_rows(
+@team_kernel
+def _mask(
     features: np.ndarray,
     result: np.ndarray,
     lengths: np.ndarray,
@@ -115,14 +114,6 @@ def _take_rows(
                 box = at(row_boxes, mask * 4)
                 if box[FIRST_BIN] <= index < box[END_BIN]:
                     _fill_box(target, box, length, fill)
-
-
-_team = as_team(_take_rows)
-
-
-@kernel
-def _mask(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _team(openmp, threads, args)
 
 
 def place_spans(

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from nemo_ext.ops.normalize.options import ALL_FEATURES, EPSILON, FIXED, PER_FEATURE
 from nemo_ext.ops.numba_tools import (
-    as_team,
     fetch_and_increment,
     inlined,
-    kernel,
     run_on_threads,
     subroutine,
+    team_kernel,
     thread_count,
 )
 from nemo_ext.ops.simd import LANES, at, load, reduce_sum, splat, store
@@ -95,8 +94,8 @@ def _scale(line: Any, result: Any, end: int, origin: np.float32, shift: np.float
         result[frame] = (line[frame] - origin - shift) * scale
 
 
-@subroutine
-def _take_rows(
+@team_kernel
+def _normalize(
     features: np.ndarray,
     lengths: np.ndarray,
     kind: int,
@@ -123,14 +122,6 @@ def _take_rows(
             fills_padding,
             np.float32(pad_value),
         )
-
-
-_team = as_team(_take_rows)
-
-
-@kernel
-def _normalize(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _team(openmp, threads, args)
 
 
 def statistics_buffer(fixed: Tensor | None, batch: int, features: int) -> np.ndarray:

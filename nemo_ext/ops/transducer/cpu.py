@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 
 from nemo_ext.ops.numba_tools import (
-    as_team,
     fetch_and_increment,
     inlined,
-    kernel,
     run_on_threads,
-    subroutine,
+    team_kernel,
     thread_count,
 )
 from nemo_ext.ops.simd import (
@@ -57,8 +55,8 @@ def _activated(frame: Any, position: Any, unit: int, width: int, activation: int
     return 1.0 - 2.0 / (1.0 + saturating_exp(x * 2.0))
 
 
-@subroutine
-def _hidden_forward_tasks(
+@team_kernel
+def _hidden_forward(
     hidden: np.ndarray,
     encoded: np.ndarray,
     predicted: np.ndarray,
@@ -81,8 +79,8 @@ def _hidden_forward_tasks(
                 store_before(result, unit, width, _activated(frame, position, unit, width, activation) * factors)
 
 
-@subroutine
-def _hidden_backward_tasks(
+@team_kernel
+def _hidden_backward(
     frame_sums: np.ndarray,
     position_sums: np.ndarray,
     grad_hidden: np.ndarray,
@@ -119,19 +117,6 @@ def _add(sums: Any, unit: int, width: int, value: Any) -> None:
     store_before(sums, unit, width, load_before(sums, unit, width) + value)
 
 
-_hidden_forward_team, _hidden_backward_team = as_team(_hidden_forward_tasks), as_team(_hidden_backward_tasks)
-
-
-@kernel
-def _hidden_forward(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _hidden_forward_team(openmp, threads, args)
-
-
-@kernel
-def _hidden_backward(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _hidden_backward_team(openmp, threads, args)
-
-
 @inlined
 def _log_sum_exp(line: Any, count: int) -> float:
     peaks = splat(_LOWEST)
@@ -143,8 +128,8 @@ def _log_sum_exp(line: Any, count: int) -> float:
     return peak + math.log(reduce_sum(sums))
 
 
-@subroutine
-def _summarize_tasks(
+@team_kernel
+def _summarize(
     summaries: np.ndarray, logits: np.ndarray, cells: np.ndarray, classes: int, blank: int, next_task: np.ndarray
 ) -> None:
     count, stride = logits.shape
@@ -164,8 +149,8 @@ def _flushed(gradient: np.float32) -> np.float32:
     return np.float32(0) if abs(gradient) < _SMALLEST_GRADIENT else gradient
 
 
-@subroutine
-def _summarize_backward_tasks(
+@team_kernel
+def _summarize_backward(
     logits: np.ndarray,
     gradients: np.ndarray,
     others: np.ndarray,
@@ -189,21 +174,8 @@ def _summarize_backward_tasks(
             line[blank] = _flushed(gradients[cell, BLANK])
 
 
-_summarize_team, _summarize_backward_team = as_team(_summarize_tasks), as_team(_summarize_backward_tasks)
-
-
-@kernel
-def _summarize(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _summarize_team(openmp, threads, args)
-
-
-@kernel
-def _summarize_backward(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _summarize_backward_team(openmp, threads, args)
-
-
-@subroutine
-def _alpha_beta_tasks(
+@team_kernel
+def _alpha_beta(
     variables: np.ndarray, weights: np.ndarray, steps: np.ndarray, sizes: np.ndarray, next_task: np.ndarray
 ) -> None:
     """A task is one row in one direction: α or β."""
@@ -231,14 +203,6 @@ def _alpha_beta_tasks(
                         else:
                             total += math.exp(path - peak)
             variables[direction, here] = peak + math.log(total)
-
-
-_alpha_beta_team = as_team(_alpha_beta_tasks)
-
-
-@kernel
-def _alpha_beta(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _alpha_beta_team(openmp, threads, args)
 
 
 def hidden_forward(hidden: Tensor, encoded: Tensor, predicted: Tensor, cells: Tensor, layer: HiddenLayer) -> None:

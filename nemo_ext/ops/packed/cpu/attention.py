@@ -12,12 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_ext.ops.numba_tools import (
-    as_team,
     fetch_and_increment,
     inlined,
-    kernel,
     run_on_threads,
     subroutine,
+    team_kernel,
     thread_count,
 )
 from nemo_ext.ops.packed.cpu.elementwise import dropout_keys
@@ -241,8 +240,8 @@ class _Gradients(NamedTuple):
     biases: Tensor
 
 
-@subroutine
-def _take_heads(
+@team_kernel
+def _attention(
     is_backward: bool,
     qkv: np.ndarray,
     positions: np.ndarray,
@@ -302,14 +301,6 @@ def _take_heads(
                 _attend_backward(head, scratch, own_context, at(grad_qkv, first_query), sums[0], sums[1])
             else:
                 _attend(head, scratch, own_context)
-
-
-_team = as_team(_take_heads)
-
-
-@kernel
-def _attention(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _team(openmp, threads, args)
 
 
 def _rounded(columns: Any) -> Any:

@@ -15,12 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_ext.ops.numba_tools import (
-    as_team,
     fetch_and_increment,
     inlined,
-    kernel,
     run_on_threads,
     subroutine,
+    team_kernel,
     thread_count,
 )
 from nemo_ext.ops.packed.layout import Gaps, Layout, runs, starts_of
@@ -41,8 +40,8 @@ def _add_product(sums: Any, left: Any, right: Any, channels: int) -> None:
         store_before(sums, channel, channels, load_before(sums, channel, channels) + product)
 
 
-@subroutine
-def _take_frames(
+@team_kernel
+def _depthwise(
     is_weight_gradient: bool,
     spaced: np.ndarray,
     windows: np.ndarray,
@@ -67,14 +66,6 @@ def _take_frames(
                     _add_product(at(taps, (task * size + tap) * channels), inputs, frame, channels)
                 else:
                     _add_product(frame, inputs, at(taps, tap * channels), channels)
-
-
-_depthwise_team = as_team(_take_frames)
-
-
-@kernel
-def _depthwise(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _depthwise_team(openmp, threads, args)
 
 
 def _run_depthwise(is_weight_gradient: bool, *tensors: Tensor) -> None:
@@ -228,8 +219,8 @@ def _add_line(sums: Any, line: int, left: Any, middle: Any, right: Any, bias: An
         _accumulate(sums, _BIAS, bias)
 
 
-@subroutine
-def _take_times(
+@team_kernel
+def _stem(
     x: np.ndarray,
     is_real: np.ndarray,
     padding: int,
@@ -276,14 +267,6 @@ def _take_times(
                 if is_real[2 * start + line]:
                     inputs, cell = at(x, 2 * (2 * start + line - padding) * stride), (line * columns + padding) * LANES
                     _first_line_backward(inputs, stride, at(tile, cell), at(grad_tile, cell), grad_first, first_bands)
-
-
-_stem_team = as_team(_take_times)
-
-
-@kernel
-def _stem(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _stem_team(openmp, threads, args)
 
 
 def _run_stem(x: Tensor, weights: Tensor, gaps: Gaps, padding: int, result: Tensor, sums: Tensor) -> None:

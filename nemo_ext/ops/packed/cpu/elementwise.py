@@ -1,13 +1,11 @@
 """Swish and dropout in numba, one pass each. A task is a few frames."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_ext.ops.dropout import line_keys
-from nemo_ext.ops.numba_tools import as_team, fetch_and_increment, kernel, run_on_threads, subroutine, thread_count
+from nemo_ext.ops.numba_tools import fetch_and_increment, run_on_threads, team_kernel, thread_count
 from nemo_ext.ops.packed.operands import Dropout, Epilogue
 from nemo_ext.ops.packed.reference import sum_frames
 from nemo_ext.ops.simd import LANES, at, dropout_factors, load_before, sigmoid, splat, store_before
@@ -16,8 +14,8 @@ _DROP, _ADD_BRANCH, _SWISH, _SWISH_BACKWARD = range(4)
 _CELLS_PER_TASK = 16_384
 
 
-@subroutine
-def _take_frames(
+@team_kernel
+def _elementwise(
     kind: int,
     first: np.ndarray,
     second: np.ndarray,
@@ -54,14 +52,6 @@ def _take_frames(
                 else:
                     value = value * factors
                 store_before(out, unit, width, value)
-
-
-_team = as_team(_take_frames)
-
-
-@kernel
-def _elementwise(openmp: int, threads: int, args: tuple[Any, ...]) -> None:
-    _team(openmp, threads, args)
 
 
 def dropout_keys(dropout: Dropout, lines: int) -> np.ndarray:
