@@ -1,7 +1,8 @@
 """`accelerate` and `convert`, asked for more than their defaults."""
 
 import pytest
-from nemo.collections.asr.models import ASRModel
+import torch
+from nemo.collections.asr.models import ASRModel, EncDecClassificationModel
 from omegaconf import OmegaConf
 
 from nemo_ext import accelerate
@@ -10,8 +11,9 @@ from nemo_ext.cli.main import main
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import BY_FEATURE
 from nemo_ext.training.manifests.manifest import read_manifest
-from tests.support.tiny_asr import build_model
-from tests.switch.jobs import MASKS, our_modules
+from tests.support.tiny_asr import WIDTH, build_model
+from tests.switch.jobs import MASKS, batch_of, our_modules, packed_passes
+from tests.switch.test_changes import ADAPTER
 
 FAST_MASKS = MASKS | {"_target_": BY_FEATURE["spec_augment"].target}
 
@@ -47,17 +49,35 @@ def test_convert_takes_every_module_there_and_back(tmp_path):
     assert [our_modules(ASRModel.restore_from(path)) for path in (fast, back)] == [set(BY_FEATURE), set()]
 
 
-def test_convert_leaves_the_encoder_under_a_pooling_head_unless_it_is_named():
-    config = {
-        "encoder": {"_target_": BY_FEATURE["encoder"].stock_targets[0]},
-        "decoder": {"_target_": "SpeakerDecoder"},
-    }
-    assert to_fast(config) == config
-    with pytest.warns(UserWarning, match="padded frames"):
-        assert to_fast(config, modules=["all"]) == config
-    assert to_fast(config, modules=["encoder"])["encoder"]["_target_"] == BY_FEATURE["encoder"].target
+def test_a_converted_model_whose_head_averages_over_padded_frames_gives_stocks_output(tmp_path):
+    stock, fast = (str(tmp_path / f"{name}.nemo") for name in ("stock", "fast"))
+    config = build_model("ctc").cfg
+    head = {"_target_": "nemo.collections.asr.modules.ConvASRDecoderClassification", "feat_in": WIDTH, "num_classes": 3}
+    sections = {"preprocessor": config.preprocessor, "encoder": config.encoder, "decoder": head, "labels": list("abc")}
+    EncDecClassificationModel(OmegaConf.create(sections)).save_to(stock)
+    assert main(["convert", stock, fast, "--to", "fast", "--modules", "all"]) == 0
+    audio, lengths, *_ = batch_of()
+    with packed_passes() as passes, torch.no_grad():
+        models = (EncDecClassificationModel.restore_from(path, map_location="cpu").eval() for path in (stock, fast))
+        expected, actual = (model(input_signal=audio, input_signal_length=lengths) for model in models)
+    assert len(passes) == 1
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_convert_refuses_a_named_module_that_the_model_lacks():
     with pytest.raises(InputError, match="no stock joint"):
-        to_fast(config, modules=["joint"])
+        to_fast(OmegaConf.to_container(build_model("ctc").cfg), modules=["encoder", "joint"])
+
+
+def test_adapters_in_our_encoder_survive_the_conversion_to_stock(tmp_path):
+    fast, stock = (str(tmp_path / f"{name}.nemo") for name in ("fast", "stock"))
+    model = build_model("ctc", encoder={"_target_": BY_FEATURE["encoder"].target})
+    model.add_adapter("encoder:extra", OmegaConf.create(ADAPTER))
+    model.save_to(fast)
+    assert main(["convert", fast, stock, "--to", "stock"]) == 0
+    restored = ASRModel.restore_from(stock, map_location="cpu")
+    assert not our_modules(restored) and restored.get_enabled_adapters() == ["extra"]
+    torch.testing.assert_close(restored.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{"time_warp": 5}, {"mask_value": "mean"}, {"rect_masks": 5, "mask_value": -5}])

@@ -10,6 +10,7 @@ from nemo_ext.cli.convert import emtts, spelling
 from nemo_ext.errors import InputError
 from nemo_ext.replacements import ALL, PREFIX, REPLACEMENTS, replacement_for, replacements_named
 
+_ENCODER_WITH_ADAPTERS = "nemo.collections.asr.modules.conformer_encoder.ConformerEncoderAdapter"
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlist = 2  # of fixed statistics
 
@@ -22,25 +23,14 @@ def to_fast(config: dict[str, Any], *, modules: Collection[str] | None = None) -
     emtts.to_fast(config)
     for _, node, key in _modules(config):
         replacement = replacement_for(node[key])
-        if replacement is None or replacement not in wanted:
-            continue
-        if replacement.feature == "encoder" and "encoder" not in (modules or ()) and not _ignores_padding(config):
-            warnings.warn("The encoder stays stock's: this model's head may read padded frames.", stacklevel=2)
-            continue
-        node[key] = replacement.target
-        missing.discard(replacement.feature)
+        if replacement is not None and replacement in wanted:
+            node[key] = replacement.target
+            missing.discard(replacement.feature)
     if missing:
         raise InputError(
             f"this model has no stock {' or '.join(sorted(missing))} to convert; leave it out of --modules."
         )
     return config
-
-
-def _ignores_padding(config: dict[str, Any]) -> bool:
-    """Whether the config is a CTC, transducer or Canary model's."""
-    decoder = config.get("decoder") or {}
-    is_ctc = str(decoder.get("_target_", decoder.get("cls"))).endswith(".ConvASRDecoder")
-    return is_ctc or "joint" in config or "transf_decoder" in config
 
 
 def to_stock(config: dict[str, Any], *, strict: bool = True, drop_augmentation: bool = False) -> dict[str, Any]:
@@ -67,7 +57,10 @@ def to_stock(config: dict[str, Any], *, strict: bool = True, drop_augmentation: 
                 (droppable if is_for_training else refused).append(f"{path}{name}={_BRIEF.repr(options.pop(name))}")
             for name in replacement.speed_options:
                 options.pop(name, None)
-            node[key] = replacement.stock_targets[0] if is_ours else target
+            if is_ours:
+                # Our encoder takes adapters, and in stock only a subclass does.
+                has_adapters = replacement.feature == "encoder" and "adapters" in config
+                node[key] = _ENCODER_WITH_ADAPTERS if has_adapters else replacement.stock_targets[0]
         elif is_ours:
             refused.append(f"{path}{key}={node[key]}")
     if strict and refused:
