@@ -85,7 +85,8 @@ def check_output(path: str | Path, keeping: Iterable[Path | None] = ()) -> Path:
 def atomic_output(path: str | Path) -> Iterator[Path]:
     """Yield a temporary path with the same suffix, and rename it to `path` if the block succeeds.
 
-    A symbolic link is followed. A pipe or a device is yielded itself.
+    The file keeps its mode, and its owner if this user may set that. A symbolic link is followed, and a second hard
+    link keeps the old content. A pipe or a device is yielded itself.
     """
     path = check_output(path)
     try:

@@ -34,10 +34,15 @@ _STATE_VERSION = 1
 class LengthBucketing(LoaderCallback):
     """Batches a manifest training loader by length, so that each utterance is seen once an epoch with little padding.
 
+    A rank with nothing left in an epoch's last step repeats an utterance with no weight, which only `sync_batchnorm`
+    counts. The schedule's length allows for `limit_train_batches` and for accumulation, even if that is scheduled.
+
+    A run resumes at the first batch whose gradient was not applied. As in stock, dropout's state is not restored.
+
     Args:
         batch_duration: the most seconds of audio in a rank's batch, padding included. None keeps the batch size.
         num_buckets: None fits the buckets to the data; 1 is plain shuffling.
-        seed: seeds the shuffling. None follows `seed_everything`.
+        seed: seeds the shuffling. None follows `seed_everything`, or else torch's seed on rank 0.
 
     Example:
         Trainer(callbacks=[LengthBucketing(batch_duration=600)]).fit(model)

@@ -19,6 +19,13 @@ from nemo_ext.training.ranks import all_gather
 class ExactEvaluation(LoaderCallback):
     """Makes NeMo's validation and test metrics independent of the number of ranks and the batch size.
 
+    A dataset of your own may have a `DistributedSampler`, shard itself without overlap, or not shard at all. A stream
+    that is not lhotse's is first read once, to count its batches. A `limit_*_batches` applies to each rank.
+
+    A rank with nothing left repeats a batch, which the metrics leave out. The step still runs, so EasyMagpieTTS writes
+    its audio to `val_audios/`. A CTC or transducer step returns its losses as means over utterances, and the configured
+    reduction applies at the end of the pass.
+
     Example:
         Trainer(devices=8, callbacks=[ExactEvaluation()]).validate(model)
     """
@@ -38,7 +45,7 @@ class ExactEvaluation(LoaderCallback):
             self.warn_unused("this fit does not validate; see model.validation_ds and trainer.limit_val_batches")
         for loader in loaders:
             _check_model(trainer, "val")
-            self._check_set(trainer, loader)
+            self._check_data(trainer, loader)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         restart_validation(checkpoint)
@@ -47,7 +54,7 @@ class ExactEvaluation(LoaderCallback):
         if trainer.training or trainer.predicting:
             return loader
         _check_model(trainer, "test" if trainer.testing else "val")
-        self._check_set(trainer, loader)
+        self._check_data(trainer, loader)
         own_shard = shard(trainer, loader)
         if not self._is_announced:
             self._is_announced = True
@@ -86,7 +93,7 @@ class ExactEvaluation(LoaderCallback):
             self._evaluation.abandon()
             self._evaluation = None
 
-    def _check_set(self, trainer: Trainer, loader: Any) -> None:
+    def _check_data(self, trainer: Trainer, loader: Any) -> None:
         check_loader(loader)
         if not any(dataset is loader.dataset for dataset in self._checked_datasets):
             check_shards(trainer, loader)

@@ -31,6 +31,8 @@ _BREAKS_CAPTURE = "CUDAGraphCallback captures in global mode, which an allocatio
 class Prefetch(LoaderCallback):
     """Takes training, validation and test batches from the workers, and copies them to the device, in the background.
 
+    It never reads past the trainer's `limit_*_batches` or `max_steps`.
+
     Args:
         depth: the most batches read ahead.
 

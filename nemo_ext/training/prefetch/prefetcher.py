@@ -33,9 +33,16 @@ _Fetched = tuple[Transfer, Any]
 class Prefetcher(LoaderWrapper):
     """Yields the batches of `loader`, in order, with their tensors on `device`.
 
-    With workers, a background thread takes each batch from them and copies it. Without, loading stays on the calling
-    thread, because the dataset shares its random generators, and only the copy is in the background.
-    Other attributes are the loader's. Starting a pass ends the one before.
+    It moves the tensors in tuples, lists, mappings and dataclasses. An object with its own `to` is moved by that.
+    Other attributes are the loader's.
+
+    With workers, a background thread takes each batch from them and copies it. The sampler then advances on that
+    thread, so it needs a generator of its own, or must make its global draws at the start, as torch's samplers do.
+    Without workers, only the copy is in the background. On a GPU the batches are still loaded early, so a dataset that
+    shares a random generator with the model gets other numbers.
+
+    A `break`, `close()` or a new pass drops up to `depth` batches. That matters only to persistent workers, and to a
+    stream that goes on in the next pass.
 
     Args:
         loader: a DataLoader, or any other iterable of batches.
