@@ -1,13 +1,15 @@
 """Weighting each rank's gradient so that DDP's average is the gradient of one process on the real utterances.
 
+A rank with no data left for an epoch's last step runs a *dummy batch*, a repeated utterance that must not count.
+
 A rank's loss term is a mean, `sum / count`. One process would compute `all ranks' sums / all ranks' counts`, and DDP
 divides by the number of ranks, so the term's gradient is multiplied by
 
     weight = ranks * count_share * coverage
 
 `count_share` is the rank's count over all the ranks' counts: 0 on a dummy batch. `coverage` is the share of the
-utterances on ranks that computed the term at all; EMTTS drops its phoneme loss on random ranks, and the others must
-not make up for that. A summed term has `weight = ranks`.
+utterances on ranks that computed the term at all; EasyMagpieTTS drops its phoneme loss on random ranks, and the others
+must not make up for that. A summed term has `weight = ranks`.
 
 A hook on the total loss applies the weight of a mean over utterances. A term with another denominator gets a second
 hook, which corrects that to its own weight. Hooks scale only the gradients, so the logged losses are unchanged.

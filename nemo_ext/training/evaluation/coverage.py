@@ -38,26 +38,27 @@ def check_loadable(batches: Iterable[Any]) -> None:
 
 def _check_tarred(trainer: Trainer, dataset: Any) -> None:
     """NeMo scatters tar files over the ranks, and drops the remainder if they do not divide evenly."""
-    own = shards.tars_of(dataset)
-    tars_by_rank = all_gather(trainer, own)
+    own_tars = shards.tars_of(dataset)
+    tars_by_rank = all_gather(trainer, own_tars)
     section = trainer.lightning_module.cfg.get("test_ds" if trainer.testing else "validation_ds")  # type: ignore[union-attr,operator]
-    is_replicated = all(tars == own for tars in tars_by_rank)
-    read = own if is_replicated else [tar for tars in tars_by_rank for tar in tars]
+    is_replicated = all(tars == own_tars for tars in tars_by_rank)
+    all_tars = own_tars if is_replicated else [tar for tars in tars_by_rank for tar in tars]
+    # Not `batch_limit`: this also runs as `fit` starts, when the trainer's stage is training.
     is_limited = isinstance(trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches, int)
-    for named in [] if is_replicated else _configured_tars(section):
-        dropped = named[len(named) - len(named) % trainer.world_size :]
-        if dropped and set(named) - set(dropped) == set(read):
+    for configured in [] if is_replicated else _configured_tars(section):
+        dropped = configured[len(configured) - len(configured) % trainer.world_size :]
+        if dropped and set(configured) - set(dropped) == set(all_tars):
             if not is_limited:
                 raise unsupported(
-                    f"NeMo drops {', '.join(dropped)}, which is left of {len(named)} shards on {trainer.world_size} "
-                    f"ranks; use a number of shards that divides by {trainer.world_size}, "
+                    f"NeMo drops {', '.join(dropped)}, which is left of {len(configured)} shards on "
+                    f"{trainer.world_size} ranks; use a number of shards that divides by {trainer.world_size}, "
                     "tarred_shard_strategy=replicate, or use_lhotse=true"
                 )
-            read = named  # A limited run may do without the dropped shards, but we still check them.
-    share = read[trainer.global_rank :: trainer.world_size]
-    shares = _gather_or_raise(trainer, lambda: [(tar, shards.recordings_in(tar)) for tar in share])
-    held = list(itertools.chain.from_iterable(shares))
-    _gather_or_raise(trainer, lambda: shards.check_recordings(dataset, held, _configured_manifests(section)))
+            all_tars = configured  # A limited run may do without the dropped shards, but we still check them.
+    to_read = all_tars[trainer.global_rank :: trainer.world_size]
+    contents_by_rank = _gather_or_raise(trainer, lambda: [(tar, shards.recordings_in(tar)) for tar in to_read])
+    contents = list(itertools.chain.from_iterable(contents_by_rank))
+    _gather_or_raise(trainer, lambda: shards.check_recordings(dataset, contents, _configured_manifests(section)))
 
 
 def _gather_or_raise(trainer: Trainer, work: Callable[[], Any]) -> list[Any]:

@@ -34,7 +34,12 @@ class LhotseShard(LoaderWrapper):
         return step == self.sampler.dummy_step
 
     def check_scored(self, utterances: int, batches: int) -> None:
-        """NeMo's datasets skip a cut whose audio does not load. Find it, if `batches` gave too few `utterances`."""
+        """Raise for a cut whose audio does not load, which NeMo's datasets skip without an error.
+
+        Args:
+            utterances: how many the ranks scored in all.
+            batches: how many batches the ranks took in all.
+        """
         if utterances < sum(self.sampler.batch_sizes[:batches]):
             check_loadable(itertools.islice(self.sampler.all_batches(), batches))
 

@@ -51,11 +51,12 @@ def shard(trainer: Trainer, loader: DataLoader) -> "LhotseShard | IndexedShard |
         return _pad_stream(trainer, rebuild_loader(loader, batch_size=loader.batch_size), limit)
 
     durations, batch_size = inspection.known_durations(loader.dataset), inspection.batch_size_of(loader)
-    identity = (len(loader.dataset), None if durations is None else zlib.crc32(durations.data))  # type: ignore[arg-type]
-    is_shared = len(set(all_gather(trainer, identity))) == 1 and (
+    fingerprint = (len(loader.dataset), None if durations is None else zlib.crc32(durations.data))  # type: ignore[arg-type]
+    # Without durations, equal lengths do not prove equal data, but a DistributedSampler assumes it.
+    is_same_on_all_ranks = len(set(all_gather(trainer, fingerprint))) == 1 and (
         durations is not None or isinstance(inspection.sampler_of(loader), DistributedSampler)
     )
-    if is_shared:
+    if is_same_on_all_ranks:
         return IndexedShard(loader, batch_size=batch_size, durations=durations if sort else None, **ranks)
     # The ranks may hold different data, so each scores all of its own. If it is the same, the means are unchanged.
     own = IndexedShard(loader, batch_size=batch_size, durations=durations if sort else None, rank=0, world_size=1)

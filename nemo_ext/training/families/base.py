@@ -73,7 +73,7 @@ class Family(ABC):
         return nullcontext()
 
     def missing_term_reason(self, terms: list[LossTerm], reported: set[str]) -> str | None:
-        """Names a term that a step should have reported and did not. Without its count, it cannot be weighted."""
+        """Why a step cannot be weighted, if it left out a term whose denominator we need; otherwise None."""
         for term in terms:
             if term.denominator is not Denominator.UTTERANCES and not term.is_optional and term.name not in reported:
                 return (

@@ -83,7 +83,7 @@ class Scorer(ABC):
     def whole_set_output(self, totals: Totals) -> dict[str, Any]: ...
 
     def for_logging(self, value: Tensor) -> Tensor:
-        """Round to float32 and widen to float64, so that Lightning's mean over the ranks changes no bit."""
+        """Lightning averages the ranks' equal values. That is exact for a float32 value that is held in float64."""
         return value.to(torch.float32).to(self.model.device, torch.float64)
 
     def unknown_output(self, name: str) -> Exception:
@@ -97,7 +97,7 @@ def unsupported(reason: str) -> InputError:
 
 
 def unknown_family(model: object) -> InputError:
-    known = "CTC, transducer, hybrid, Canary and EMTTS models"
+    known = "CTC, transducer, hybrid, Canary and EasyMagpieTTS models"
     return unsupported(f"it knows the metrics of {known}, but not of {type(model).__name__}")
 
 

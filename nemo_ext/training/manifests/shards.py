@@ -51,7 +51,7 @@ def lhotse_checks(readers: Iterable[Any], *, quick: bool = False) -> list[Callab
 
 
 def needs_reading(index: int, files: Iterable[Any]) -> bool:
-    """Select a large set's first shards, and any whose end looks damaged. For a command that uses a few batches."""
+    """Whether a quick check reads this shard: it is among the first, or the end of a local file looks damaged."""
     return index < _FIRST_SHARDS or not all(is_remote(file) or _has_intact_end(file) for file in map(str, files))
 
 
@@ -158,7 +158,11 @@ def name_of(cut: Any) -> str:
 def _check_named_shards(
     contents: Sequence[tuple[str, list[str]]], missing: set[str], manifests: Iterable[Any], *, is_sample: bool
 ) -> None:
-    """Raise unless each recording that is `missing` belongs to a shard that was not read."""
+    """Raise unless each `missing` recording belongs to a shard that was not read.
+
+    Args:
+        is_sample: whether `contents` has only some of the dataset's tar files, as in a quick check.
+    """
     shards_of = defaultdict(set)  # each manifest numbers its shards by itself, and two manifests may use one name
     for manifest in filter(Path.is_file, map(Path, manifests)):
         for row in (row for _, row in read_entries(manifest) if "shard_id" in row):
@@ -167,10 +171,10 @@ def _check_named_shards(
         raise InputError(f"no tar file holds {min(unplaced)}, which has no shard_id; name every shard, and check each.")
     lost_from = {shard: name for name in sorted(missing, reverse=True) for shard in shards_of[name]}
     for tar, names in contents:
-        own = {shard for name in names for shard in shards_of[Path(name).stem]}
-        if lost := [lost_from[shard] for shard in own & lost_from.keys()]:
+        shard_ids = {shard for name in names for shard in shards_of[Path(name).stem]}
+        if lost := [lost_from[shard] for shard in shard_ids & lost_from.keys()]:
             raise InputError(f"{tar} lacks {min(lost)}, which its manifest lists; {_FIX}.")
-        if not names or not (own or is_sample):
+        if not names or not (shard_ids or is_sample):
             raise InputError(f"{tar} holds no recording of its manifest; {_FIX}, or leave it out.")
 
 
@@ -190,7 +194,7 @@ def _number(file: Path) -> int:
 
 
 def _has_intact_end(file: str) -> bool:
-    """A whole tar file ends with 1 to 11 KiB of zeros. Any other file fails only if it ends with more zeros."""
+    """False if the last 11 KiB are all zeros, or if a tar file lacks the 1 KiB of zeros that closes it."""
     with suppress(OSError), Path(file).open("rb") as stream:
         stream.seek(max(0, (size := stream.seek(0, io.SEEK_END)) - tarfile.RECORDSIZE - 2 * tarfile.BLOCKSIZE))
         tail = stream.read()

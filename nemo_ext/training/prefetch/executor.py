@@ -13,7 +13,7 @@ class DaemonExecutor(threading.Thread):
     """Runs tasks in order. Unlike a `ThreadPoolExecutor`, it lets the interpreter exit while a task is stalled.
 
     Args:
-        resource: what its tasks use; see `join_stragglers`.
+        resource: the object that its tasks use, such as a loader. `join_stragglers` finds the thread by it.
     """
 
     def __init__(self, name: str, resource: object) -> None:
