@@ -114,14 +114,15 @@ def compare(encoder: Any, *, watch: Watch, device: torch.device, backend: str) -
     stock.att_context_size_all, stock.layer_drop_probs = [stock.att_context_size], [0.0] * len(stock.layers)
     stock.sync_max_audio_length = False
 
-    def results(backend: str, dtype: torch.dtype) -> list[dict[str, Tensor]]:
+    def results(backend: str, reference: Any) -> list[dict[str, Tensor]]:
         ours = functools.partial(encoder.packed_pass, backend=backend, recompute=False, zero_padding=False)
-        return [_step(copy_for_comparing(stock, dtype), run) for run in (ours, _stock_pass)]
+        return [_step(copy_for_comparing(reference), run) for run in (ours, _stock_pass)]
 
-    expect_same(*results(backend, torch.float32), is_coarse=is_coarse, before_relu=("pre_encode.conv",))
-    if is_coarse and device.type in ("cpu", "cuda"):  # The wide bounds could hide a setting that differs a little.
+    expect_same(*results(backend, stock), is_coarse=is_coarse, before_relu=("pre_encode.conv",))
+    if is_coarse:  # The wide bounds could hide a setting that differs a little.
+        exact = copy_for_comparing(stock).to("cpu", torch.float64)  # A device's kernels need not take float64.
         with torch.no_grad():
-            expect_same(*results("torch", torch.float64), is_coarse=False)
+            expect_same(*results("torch", exact), is_coarse=False)
 
 
 def _stock_pass(encoder: Any, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,6 @@ _FOR_COMPARING = {
     "p": 0.0,
     "dropout_rate": 0.0,
     "_disable_adapters": False,  # Peft would take a merged adapter out of the weights, which are shared.
-    "fuse_triton": False,  # A later NeMo's own kernels for subsampling need not take float64.
 }
 
 
@@ -62,9 +61,9 @@ def expect_same(
             raise AssertionError(f"{name} is not stock's")
 
 
-def copy_for_comparing(module: Module, dtype: torch.dtype = torch.float32) -> Module:
-    """An isolated copy in at least `dtype`, with no dropout, whose weights all take gradients."""
-    new = isolated_copy(module, dtype).requires_grad_()
+def copy_for_comparing(module: Module) -> Module:
+    """An isolated copy in at least float32, with no dropout, whose weights all take gradients."""
+    new = isolated_copy(module, torch.float32).requires_grad_()
     for attributes in map(vars, new.modules()):
         attributes.update({name: value for name, value in _FOR_COMPARING.items() if name in attributes})
         if hasattr(strategy := attributes.get("adapter_strategy"), "stochastic_depth"):
