@@ -122,20 +122,22 @@ def _compare_generation(stock: Any, lean: Any, batch: Any, expect: Callable[...,
     differing_steps = 0
     for step in range(_STEPS):
         ours = copy.deepcopy(state)
+        before = dict(vars(ours))
         for twin, each in ((lean, ours), (stock, state)):
             _seed(step)
             twin.streaming_step(each, batch["text"][:, step], use_inference_mode=False)
         expect(*({"the decoder's state": each.last_hidden.float()} for each in (ours, state)))
-        exact = {name: value for name, value in vars(state).items() if _is_integer_tensor(value)}
-        differing_steps += any(
-            getattr(ours, name) is None or not getattr(ours, name).equal(exact[name]) for name in exact
-        )
+        differing = [name for name, value in vars(state).items() if _integers_differ(getattr(ours, name), value)]
+        # Rounding cannot explain a field that only stock's step writes.
+        if unknown := [name for name in differing if getattr(ours, name) is before[name]]:
+            raise AssertionError(f"stock's step also updates {', '.join(unknown)}")
+        differing_steps += bool(differing)
     if differing_steps > (_STEPS if is_coarse else 1):
         raise AssertionError("the generated codes are not stock's")
 
 
-def _is_integer_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_floating_point()
+def _integers_differ(ours: Any, stock: Any) -> bool:
+    return isinstance(stock, Tensor) and not stock.is_floating_point() and (ours is None or not ours.equal(stock))
 
 
 def _seed(seed: int) -> None:
