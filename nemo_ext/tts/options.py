@@ -1,7 +1,7 @@
 """The model options that this package adds or borrows from NeMo's main branch, and their checks."""
 
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from nemo_ext.checks import check_flag
@@ -123,8 +123,8 @@ def switched_on(config: Config, keys: tuple[str, ...]) -> list[str]:
     return [key for key in keys if config.get(key)]
 
 
-def check_multi_turn_options(config: Config, *, is_saved: bool = False, nemo_has: Container[str] = ()) -> None:
-    """Refuse every option that would otherwise be ignored. `nemo_has` are those that this NeMo's loader takes."""
+def check_multi_turn_options(config: Config, *, is_saved: bool = False) -> None:
+    """Refuse every option that would otherwise be ignored."""
     refused = switched_on(config, NOT_IMPLEMENTED)
     if not is_saved:
         refused += switched_on(config, NOT_IMPLEMENTED_IN_RECIPES)
@@ -137,7 +137,7 @@ def check_multi_turn_options(config: Config, *, is_saved: bool = False, nemo_has
     ]
     if not is_saved:
         sections = datasets | {f"{name}.dataset": dataset.get("dataset") or {} for name, dataset in datasets.items()}
-        unknown = tuple(key for key in (*NOT_IMPLEMENTED, *NOT_IMPLEMENTED_IN_RECIPES) if key not in nemo_has)
+        unknown = NOT_IMPLEMENTED + NOT_IMPLEMENTED_IN_RECIPES
         refused += [f"{name}.{key}" for name, section in sections.items() for key in switched_on(section, unknown)]
     if refused:
         raise InputError(f"{_named(refused)}: found only on NeMo's main branch and not implemented here; remove that.")

@@ -1,6 +1,5 @@
 """What this package takes from NeMo's TTS collection. Import it from here, so that an older NeMo gets one error."""
 
-import dataclasses
 import inspect
 
 import nemo
@@ -15,7 +14,6 @@ if Version(nemo.__version__).major < 3:
         "Run `pip install 'nemo_toolkit[tts]>=3.0'`."
     )
 
-from nemo.collections.common.data.lhotse.dataloader import LhotseDataLoadingConfig
 from nemo.collections.tts.data.text_to_speech_dataset_lhotse import MagpieTTSLhotseDataset, check_speaker_format
 from nemo.collections.tts.models import AudioCodecModel, EasyMagpieTTSModel, EasyMagpieTTSModelOnlinePO, MagpieTTSModel
 from nemo.collections.tts.models.easy_magpietts_inference import EasyMagpieTTSInferenceModel, StreamingState
@@ -34,7 +32,6 @@ __all__ = [
     "StreamingState",
     "check_speaker_format",
     "has_multi_turn",
-    "loader_options",
     "magpietts_modules",
     "normalize_volume",
     "transformer_2501",
@@ -46,12 +43,6 @@ __all__ = [
 def has_multi_turn(kind: type[EasyMagpieTTSModel]) -> bool:
     """Whether an EasyMagpieTTS class conditions on user speech by itself, as the one on NeMo's main branch does."""
     return "agent_mask" in inspect.signature(kind.process_batch).parameters
-
-
-def loader_options() -> set[str]:
-    """The options of this NeMo's lhotse loader, and of its dataset of utterances."""
-    loaders = {field.name for field in dataclasses.fields(LhotseDataLoadingConfig)}
-    return loaders | set(inspect.signature(MagpieTTSLhotseDataset.__init__).parameters)
 
 
 def use_float32_decoder(model: EasyMagpieTTSModel) -> None:

@@ -7,8 +7,11 @@ training as in generation: a codec looks ahead, so the recorded codes there woul
 
 Stock's methods cannot pass our arguments down to the ones they call, so the current batch is kept in `_dialogue`.
 
-A later NeMo gives the same option names another meaning, with one more text token and its own reader. There the options
-move to a section of ours before NeMo sees them, so that it builds and runs the single-turn model that this one extends.
+NeMo's main branch gives the same options another meaning, with one more text token and its own reader. There they move
+to a section of ours before NeMo sees them, so that it builds and runs the single-turn model that this one extends.
+That branch ends a turn one step later. Unlike it, we hear each user turn whole, scale the user's channel only once,
+keep the user in validation and under guidance dropout, feed silence between turns, end the conversation with an EOS
+too, and never borrow a turn as the context.
 """
 
 import copy
@@ -32,7 +35,7 @@ from nemo_ext.tts.batches import CROPPED_TURNS, UNCACHED_CONTEXT, Batch
 from nemo_ext.tts.conversation_dataset import ConversationDataset
 from nemo_ext.tts.lean import LeanEasyMagpieTTSModel
 from nemo_ext.tts.replies import Replies
-from nemo_ext.tts.stock import EasyMagpieTTSModel, has_multi_turn, loader_options
+from nemo_ext.tts.stock import EasyMagpieTTSModel, has_multi_turn
 from nemo_ext.tts.timeline import (
     after_user_turn,
     at_steps,
@@ -72,7 +75,7 @@ class UserSpeechEasyMagpieTTSModel(LeanEasyMagpieTTSModel):
 
     def __init__(self, cfg: DictConfig, trainer: Trainer | None = None) -> None:
         is_saved = self._is_model_being_restored()
-        options.check_multi_turn_options(cfg, is_saved=is_saved, nemo_has=loader_options())
+        options.check_multi_turn_options(cfg, is_saved=is_saved)
         if options.is_multi_turn(cfg) and not is_saved:
             with open_dict(cfg := copy.deepcopy(cfg)):
                 cfg.setdefault(options.ENDS_TURNS, True)

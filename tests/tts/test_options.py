@@ -1,17 +1,19 @@
 import inspect
 import re
+import runpy
 import subprocess
 import sys
+from unittest import mock
 
+import nemo
 import pytest
 import torch
 from transformers import AutoConfig
 
 from nemo_ext import OffloadedEasyMagpieTTSModel as Ours
 from nemo_ext.errors import InputError
-from nemo_ext.tts import options
+from nemo_ext.tts import options, stock
 from nemo_ext.tts.batches import needs_codec
-from nemo_ext.tts.stock import loader_options
 from tests.support.tiny_emtts import MULTI_TURN, Stock, assets, build_model, loader, make_batch, make_trainer
 
 CODES = {"audio_codes": torch.zeros(1, 2, 3), "context_audio_codes": torch.zeros(1, 2, 0)}
@@ -49,7 +51,7 @@ def test_no_option_that_is_refused_as_unknown_is_one_that_this_nemos_model_reads
 
 
 def test_those_options_are_accepted_when_they_are_off():
-    assert build_model(Ours, **MULTI_TURN, **dict.fromkeys(options.NOT_IMPLEMENTED, 0)).cfg.use_multiturn_dataset
+    assert options.is_multi_turn(build_model(Ours, **MULTI_TURN, **dict.fromkeys(options.NOT_IMPLEMENTED, 0)).cfg)
 
 
 @pytest.mark.parametrize(
@@ -73,13 +75,6 @@ def test_those_options_are_accepted_when_they_are_off():
 def test_a_bad_option_is_named(given, message):
     with pytest.raises(InputError, match=message):
         build_model(Ours, **given)
-
-
-def test_a_loaders_option_that_the_installed_nemo_has_is_accepted():
-    config = {"train_ds": {"dataset": {"context_audio_shuffle_batch_prob": 0.1}}}
-    options.check_multi_turn_options(config, nemo_has={"context_audio_shuffle_batch_prob"})
-    with pytest.raises(InputError):
-        options.check_multi_turn_options(config, nemo_has=loader_options())
 
 
 def test_a_decoder_whose_config_names_bfloat16_trains_in_float32_and_speaks_from_its_file(tmp_path):
@@ -117,3 +112,8 @@ def test_a_wrong_validation_model_is_named_when_the_trainer_sets_up(tmp_path, na
 def test_converting_a_config_imports_neither_torch_nor_nemo():
     code = "import sys, nemo_ext.cli.convert.emtts; sys.exit(bool({'torch', 'nemo'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
+
+
+def test_an_older_nemo_is_told_that_tts_needs_3_0():
+    with mock.patch.object(nemo, "__version__", "2.7.3"), pytest.raises(InputError, match=r"TTS needs NeMo 3\.0"):
+        runpy.run_path(stock.__file__)

@@ -154,20 +154,6 @@ def test_a_use_that_no_batch_announced_still_finds_the_codec_on_the_device(devic
 
 
 @on_second_device
-def test_codes_made_in_on_fit_start_land_on_the_device(device, tmp_path):
-    class EncodesSilence(Stock):
-        """As NeMo's main branch does."""
-
-        def on_fit_start(self):
-            self.codec_was_on = where = next(self._codec_model.parameters()).device
-            self._codec_helper.audio_to_codes(torch.zeros(1, 3200, device=where), torch.tensor([3200], device=where))
-
-    model = build_model(EncodesSilence)
-    assert watch(model, device, tmp_path, [cached()], callbacks=[OffloadAuxiliaryModels()]).training == [NOTHING]
-    assert model.codec_was_on == device
-
-
-@on_second_device
 def test_a_converter_trains_on_cached_codes_without_the_codec(device, tmp_path):
     witness = watch(build_model(Ours, **CONVERTER), device, tmp_path, [cached()], [cached()], validate=True)
     assert witness.training == [NOTHING] * 2

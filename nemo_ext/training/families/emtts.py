@@ -63,9 +63,9 @@ class EmttsFamily(Family):
 
 
 def _intersect(mask: Tensor, steps: Tensor) -> Tensor:
-    """`mask & steps`, for a `[batch, ..., time]` mask. `steps` is `[batch, time]` once cut or padded to fit."""
+    """`mask & steps`, for a `[batch, codebooks, time]` mask. `steps` is `[batch, time]` once cut or padded to fit."""
     steps = pad(steps.bool(), (0, mask.shape[-1] - steps.shape[1]))
-    return mask.bool() & (steps if mask.dim() == 2 else steps[:, None])
+    return mask.bool() & steps[:, None]
 
 
 class EmttsScorer(Scorer):
