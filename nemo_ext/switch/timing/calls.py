@@ -1,4 +1,4 @@
-"""A module's call, kept so that it can be repeated."""
+"""Recording the largest call of a swapped module, so that it can be repeated and timed."""
 
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ class Call(NamedTuple):
 
     @property
     def example(self) -> Tensor:
+        """The first input, which gives the batch's size and device."""
         return next(iter(self.inputs.values()))
 
     def every_other_row(self) -> "Call":
@@ -31,7 +32,7 @@ def start_recording(module: Any, largest: Call | None) -> None:
 
 
 def record(module: Any, inputs: dict[str, Any], **attributes: Any) -> None:
-    """Each module calls this when it runs our code. A hook could not record, since it can force stock's code."""
+    """Each module calls this when it runs our code. A hook would not do, since hooks can force stock's code."""
     if torch.compiler.is_compiling() or _NOTE not in (notes := module.guard.notes):
         return
     example = next(iter(inputs.values()))

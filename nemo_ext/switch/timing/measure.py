@@ -1,5 +1,6 @@
-"""Timing one call, forward and backward, on copies of our module and of stock's, so the job is not affected."""
+"""Timing one call, forward and backward. It runs on copies of our module and of stock's, so the job is not affected."""
 
+import math
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from nemo_ext.ops.devices import now
 from nemo_ext.switch.free_loss import free_loss
 from nemo_ext.switch.guard import Guard, isolated_copy, shallow_copy, stock_twin
 from nemo_ext.switch.timing.calls import Call
+from nemo_ext.switch.timing.saved_tensors import SavedTensors
 
 _MOST_ROUNDS = 3
 _MOST_LAYERS = 4  # A deeper encoder's cost is extrapolated.
-_SAFE_SHARE = 0.5  # of the free memory, for an estimate of stock's need
+_SAFE_SHARE = 0.5  # of the free memory. Stock's module runs only if its estimated peak is under this.
 
 
 class Cost(NamedTuple):
@@ -36,7 +38,10 @@ class Result(NamedTuple):
 
 
 def fitting_rows(feature: str, module: Any, call: Call) -> Call | None:
-    """The call, cut to the rows that stock's module surely has room for. A CPU raises no out-of-memory error."""
+    """The call with its rows halved until stock's module has room for them, or None if one row is too much.
+
+    The need is estimated beforehand, because a CPU that runs out of memory kills the process instead of raising.
+    """
     while _stock_bytes(feature, module, call) > _SAFE_SHARE * free_bytes(call.example.device):
         if len(call.example) == 1:
             return None
@@ -45,6 +50,7 @@ def fitting_rows(feature: str, module: Any, call: Call) -> Call | None:
 
 
 def compare(feature: str, module: Any, call: Call) -> Result:
+    """The time and the saved bytes of `call`, for stock's module and for ours."""
     if feature == "encoder" and (layers := len(module.layers)) > _MOST_LAYERS:
         shallow, deep = (_time_both(_encoder_copy(module, call, depth), call) for depth in (1, _MOST_LAYERS))
         factor = (layers - _MOST_LAYERS) / (_MOST_LAYERS - 1)
@@ -56,41 +62,43 @@ def compare(feature: str, module: Any, call: Call) -> Result:
     if feature == "encoder":
         return _time_both(_encoder_copy(module, call, len(module.layers)), call)
     if feature == "joint":
-        # Stock's loss takes seconds to compile on CUDA, and minutes to run on a CPU, so it runs only if it matters.
+        # Stock's loss takes seconds to compile on CUDA, and minutes to run on a CPU. So it is left out, unless stock
+        # would win without it.
         result = _time_both(_joint_copy(module, call), call, frees_loss=True)._replace(remark="without stock's loss")
         return result if result.speed_up >= 1 else _time_both(_joint_copy(module, call), call)
     return _time_both(_copy(module, call), call)
 
 
 def _time_both(ours: Any, call: Call, frees_loss: bool = False) -> Result:
-    """The first pass of each warms it up and counts its memory. If ours is slower, both are timed again."""
-    pair, device = (stock_twin(ours), ours), call.example.device
+    """The first pass of each warms it up and counts its memory. While ours is slower, both are timed again."""
+    stock = stock_twin(ours)
     if frees_loss:
-        pair[0]._loss = isolated_copy(ours.loss)
-    with free_loss(SimpleNamespace(joint=pair[0], loss=pair[0].loss)) if frees_loss else nullcontext():
-        kept, seconds = [_kept_bytes(module, call) for module in pair], [float("inf")] * 2
+        stock._loss = isolated_copy(ours.loss)  # Ours must keep the real one.
+    with free_loss(SimpleNamespace(joint=stock, loss=stock.loss)) if frees_loss else nullcontext():
+        stock_bytes, our_bytes = _kept_bytes(stock, call), _kept_bytes(ours, call)
+        stock_seconds = our_seconds = math.inf
         for _ in range(_MOST_ROUNDS):
-            for side, module in enumerate(pair):
-                inputs, started = _fresh_inputs(call), now(device)
-                _backward(module, inputs, _forward(module, inputs, call))
-                seconds[side] = min(seconds[side], now(device) - started)
-            if seconds[1] < seconds[0]:
+            stock_seconds = min(stock_seconds, _seconds(stock, call))
+            our_seconds = min(our_seconds, _seconds(ours, call))
+            if our_seconds < stock_seconds:
                 break
-    return Result(Cost(seconds[0], kept[0]), Cost(seconds[1], kept[1]))
+    return Result(Cost(stock_seconds, stock_bytes), Cost(our_seconds, our_bytes))
+
+
+def _seconds(module: Any, call: Call) -> float:
+    inputs, device = _fresh_inputs(call), call.example.device
+    started = now(device)
+    _backward(module, inputs, _forward(module, inputs, call))
+    return now(device) - started
 
 
 def _kept_bytes(module: Any, call: Call) -> int:
-    inputs, sizes = _fresh_inputs(call), {}
-
-    def note(tensor: Tensor) -> Tensor:
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    inputs, saved = _fresh_inputs(call), SavedTensors()
+    with saved:
         output = _forward(module, inputs, call)
+    kept = saved.bytes_alive(besides=(*module.parameters(), *module.buffers()))
     _backward(module, inputs, output)
-    weights = {each.untyped_storage().data_ptr() for each in (*module.parameters(), *module.buffers())}
-    return sum(size for address, size in sizes.items() if address not in weights)
+    return kept
 
 
 def _fresh_inputs(call: Call) -> dict[str, Any]:
@@ -113,6 +121,8 @@ def _backward(module: Any, inputs: dict[str, Any], output: Tensor) -> None:
 
 
 class _AlreadyCompared(Guard):
+    """The guard of a copy. The original has been compared with stock's, and has logged what there is to say."""
+
     def mismatch(self, *_: Any, **__: Any) -> None:
         return None
 
@@ -127,7 +137,7 @@ def _copy(module: Any, call: Call) -> Any:
 
 
 def _encoder_copy(encoder: Any, call: Call, depth: int) -> Any:
-    """A copy with the last `depth` layers, since scripts freeze the first ones."""
+    """A copy with only the last `depth` layers. Scripts often freeze the first ones, which would then cost less."""
     new = shallow_copy(encoder)
     new.layers, new.layer_drop_probs = nn.ModuleList(encoder.layers[-depth:]), [0.0] * depth
     new.sync_max_audio_length, new.recompute, new.activation_budget = False, encoder.recompute is True, None
@@ -141,12 +151,15 @@ def _joint_copy(joint: Any, call: Call) -> Any:
     new._fused_batch_size = joint._sub_batch_size or len(call.example)
     new._fuse_loss_wer = True
     new = _copy(new, call._replace(attributes={}))
-    vars(new.loss).pop("reduce", None)  # Bucketing counts what passes through it.
+    vars(new.loss).pop("reduce", None)  # Bucketing and exact evaluation wrap this, to count the job's losses.
     return new
 
 
 def _stock_bytes(feature: str, module: Any, call: Call) -> int:
-    """An upper bound on the peak memory of stock's copy, in float32."""
+    """An upper bound on the peak memory of stock's copy, at 4 bytes a value.
+
+    The other factors are generous counts of the tensors of each size that are alive at once.
+    """
     example, rows = call.example, len(call.example)
     if feature == "joint":
         cells = rows * example.shape[2] * call.inputs["decoder_outputs"].shape[2]

@@ -15,7 +15,7 @@ from nemo_ext.switch.timing import measure
 from nemo_ext.switch.timing.calls import Call, start_recording, stop_recording
 
 STEPS = 2
-_SLOWER = 0.95  # A speed-up above this may be noise.
+_SLOWER = 0.95  # A module counts as slower only below this speed-up, which allows for noise.
 _HEADROOM = 4  # A later batch may be twice as long, and attention and the joint grow with the square.
 
 
@@ -94,8 +94,9 @@ class Trial:
         if torch.are_deterministic_algorithms_enabled():
             return "a deterministic run may not depend on a timing"
         free = free_bytes(call.example.device) - _missing_optimizer_bytes(self._model)
-        is_short = _HEADROOM * scale * result.stock.kept_bytes > free
-        return "the job needs the memory" if is_short and result.ours.kept_bytes < result.stock.kept_bytes else None
+        stock_may_not_fit = _HEADROOM * scale * result.stock.kept_bytes > free
+        saves_memory = result.ours.kept_bytes < result.stock.kept_bytes
+        return "the job needs the memory" if stock_may_not_fit and saves_memory else None
 
 
 def _missing_optimizer_bytes(model: Any) -> int:
