@@ -7,11 +7,15 @@ import torch
 
 from nemo_ext.cli.bench.encoder import PARTS
 from nemo_ext.cli.bench.encoder import models as encoder_models
+from nemo_ext.cli.bench.encoder.measure import matrix_products_of
 from nemo_ext.cli.bench.kernels.contenders import ASR_RECIPE, AgainstReference, noise_batch, tts_recipe
 from nemo_ext.cli.bench.kernels.measure import count_steps
 from nemo_ext.cli.bench.transducer import measure as transducer
 from nemo_ext.cli.bench.transducer.work import Shape, Work
 from nemo_ext.cli.main import main
+from nemo_ext.cli.measuring import timing
+from nemo_ext.cli.measuring.memory import PeakMemory
+from nemo_ext.cli.measuring.tally import count
 from nemo_ext.switch import choices
 from nemo_ext.switch.timing import measure as switch_timing
 
@@ -21,9 +25,16 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def bench(tmp_path, capsys, monkeypatch, set_threads):
-    """Runs a benchmark, and returns its results and its tables."""
-    for module in ("measuring.timing", "bench.transducer.measure", "bench.batching.measure"):
-        monkeypatch.setattr(f"nemo_ext.cli.{module}.keep_allocator_warm", lambda: True)  # It would outlast the test.
+    """Runs a benchmark, and returns its results and its tables. A peak that a warm heap would inflate is an error."""
+
+    def refuse(*_):
+        raise AssertionError("a peak is measured after the allocator was warmed")
+
+    def pretend_to_warm():  # The real setting would outlast the test.
+        monkeypatch.setattr(PeakMemory, "__init__", refuse)
+        return True
+
+    monkeypatch.setattr(timing, "keep_allocator_warm", pretend_to_warm)
 
     def run(command, *words):
         assert main(["bench", *command.split(), *words, f"--json={tmp_path / 'out.json'}"]) == 0
@@ -48,6 +59,17 @@ def test_encoder_runs_every_part(bench, monkeypatch):
     assert 0 < results["sortformer"]["kept_share"]["ours"] < 1
     assert [row["minutes"] for row in results["long"]] == [0.1, 1]
     assert "Modelled, not measured" in tables and "| two rows" in tables
+
+
+def test_the_limit_repeats_a_steady_steps_products_and_not_the_checks_of_its_first():
+    matrix, calls = torch.ones(4, 4), iter([5, 2, 2])
+
+    def step():
+        for _ in range(next(calls)):
+            (matrix @ matrix).relu()
+
+    counts = count(matrix_products_of(step))
+    assert (counts.launches, counts.flops) == (2, 2 * 2 * 4**3)
 
 
 @pytest.mark.slow

@@ -9,14 +9,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nemo_ext.cli.measuring import timing
 from nemo_ext.cli.measuring.report import Report, figure
-from nemo_ext.cli.measuring.tally import SavedTensors, count, count_on_meta
+from nemo_ext.cli.measuring.tally import count, count_on_meta
 from nemo_ext.cli.measuring.timing import Spread, compare, take_turns
+from nemo_ext.switch.timing.saved_tensors import SavedTensors
 
 
 def test_ratios_are_taken_within_each_round_after_the_warm_up(monkeypatch):
     # The machine slows down, and the ratios are 2, 4 and 3. The medians' ratio would be 4.
     clock, durations = [0], iter([99, 1, 2, 1, 8, 2, 30, 10])
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing, "now", lambda device: clock[0])
 
     def work():
         clock[0] += next(durations)
@@ -34,6 +35,11 @@ def test_turns_can_go_back_and_forth():
 
 def test_one_round_has_no_quartiles():
     assert figure(Spread.of([0.7967]), "ms") == "797"
+
+
+def test_contenders_are_shown_as_stock_then_ours_and_ours_alone_if_stock_did_not_run():
+    seconds = {"peer": Spread.of([9.0]), "ours": Spread.of([0.1, 0.2, 0.6]), "stock": Spread.of([1.5])}
+    assert figure(seconds, "ms") == "1,500 → 200" and figure({"ours": 2**20}, "MiB") == "1.00"
 
 
 def test_a_report_that_is_cut_short_has_saved_its_rows_and_leaves_out_what_was_not_measured(tmp_path, capsys):

@@ -8,7 +8,7 @@ import torch
 from omegaconf import OmegaConf
 
 from nemo_ext.cli.formats.recipes import load_recipe
-from nemo_ext.cli.profile import step_clock, summary
+from nemo_ext.cli.profile import rounds, step_clock, summary
 from nemo_ext.cli.profile.advice import advice
 from nemo_ext.cli.profile.results import Gain, Profile, Setup
 from nemo_ext.cli.profile.step_clock import OTHER, TRAINING_PHASES, StepClock, TimedSteps
@@ -86,6 +86,15 @@ def test_callbacks_that_hydra_cannot_restate_are_never_replaced():
     recipe = {"model": {}, "trainer": {"callbacks": [{"_target_": "a.B", "names": {"язык": 1}}]}}
     text = advice(profile_of(**STEADY, prefetch=setup_of(0.4, 0.4, 0.4)), loads_its_model=False, recipe=recipe)
     assert "trainer.callbacks=" not in text and text.endswith("  - _target_: nemo.collections.ext.Prefetch")
+
+
+def test_peaks_are_measured_before_the_allocator_is_warmed_and_times_after_a_pass_that_fills_it(monkeypatch):
+    events = []
+    monkeypatch.setattr(rounds, "keep_allocator_warm", lambda: events.append("warm"))
+    rehearse, run = (lambda *_: events.append("peak")), (lambda _: events.append("run") or len(events))
+    setups = rounds.run_rounds(["encoder"], rehearse=rehearse, run=run, rounds=1, device=torch.device("cpu"))
+    assert events == ["peak", "peak", "warm", "run", "run", "run"]
+    assert [setup.passes for setup in setups.values()] == [[5], [6]]
 
 
 def test_each_module_is_charged_its_forward_and_its_backward(monkeypatch):

@@ -7,10 +7,14 @@ import argparse
 import importlib
 import importlib.util
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nemo_ext.cli.arguments import positive
 from nemo_ext.files import check_output
 from nemo_ext.quiet_nemo import import_nemo_quietly
+
+if TYPE_CHECKING:
+    from nemo_ext.cli.measuring.report import Report
 
 
 def add_count(parser: argparse.ArgumentParser, option: str, default: int, meaning: str) -> None:
@@ -29,20 +33,20 @@ def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def run(
-    package: str,
-    args: argparse.Namespace,
-    *,
-    import_nemo: bool = True,
-    warm_allocator: bool = True,
-    need_text: bool = False,
-) -> None:
-    """Check the input, which is quick, and then load and run the benchmark. `need_text` is for `--manifest`."""
+def warm_allocator(report: "Report") -> None:
+    """A benchmark calls this after it has measured its peaks, and before it times anything."""
+    from nemo_ext.cli.measuring.timing import keep_allocator_warm
+
+    if not keep_allocator_warm():
+        report.say("The allocator could not be kept warm, which may flatter us.")
+
+
+def run(package: str, args: argparse.Namespace, *, import_nemo: bool = True, need_text: bool = False) -> None:
+    """Check the input, which is quick, and then load and run the benchmark. `need_text`: `--manifest` needs text."""
     import torch
 
     from nemo_ext.cli.measuring.device import chosen_device
     from nemo_ext.cli.measuring.report import Report
-    from nemo_ext.cli.measuring.timing import keep_allocator_warm
 
     manifest = vars(args).get("manifest")
     if args.json:
@@ -56,7 +60,4 @@ def run(
         import_nemo_quietly()
     if "threads" in args:
         torch.set_num_threads(args.threads)
-    report = Report(args.json, args.device)
-    if warm_allocator and not keep_allocator_warm():
-        report.say("The allocator could not be kept warm, which may flatter us.")
-    importlib.import_module(f"{package}.measure").measure(args, report)
+    importlib.import_module(f"{package}.measure").measure(args, Report(args.json, args.device))

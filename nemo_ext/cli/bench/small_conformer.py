@@ -27,7 +27,7 @@ def utterances_of(manifest: Path | None, folder: Path) -> list[Utterance]:
 
 
 def small_recipe(train: Path, held_out: Path) -> Any:
-    """It has our front end. Stock's is slow on padding, which would flatter bucketing."""
+    """The recipe on these manifests. It has our front end: stock's is slow on padding, and would flatter bucketing."""
     recipe: Any = OmegaConf.load(recipe_path(_RECIPE))
     recipe.model.train_ds.manifest_filepath = str(train)
     recipe.model.validation_ds.manifest_filepath = str(held_out)

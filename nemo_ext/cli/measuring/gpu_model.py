@@ -4,10 +4,10 @@ A step takes about the larger of the two times. The model knows nothing of cache
 inside a Triton kernel.
 """
 
-import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -22,14 +22,14 @@ from nemo_ext.cli.measuring.timing import one_thread, take_turns
 from nemo_ext.ops.backend import KernelSet
 
 # What an H100 sustains each second at these sizes.
-BYTES, HALF_FLOPS, FLOAT_FLOPS = 2.6e12, 500e12, 45e12
+_BYTES, _HALF_FLOPS, _FLOAT_FLOPS = 2.6e12, 500e12, 45e12
 # Seconds: the least that a kernel takes on the device, and what Triton's launcher takes on the host.
 KERNEL_FLOOR, TRITON_LAUNCHER = 2.5e-6, 12e-6
 LIBRARY_LAUNCHER = 4e-6  # a launch from C++, as cuDNN makes them
 
 _FAKE_MODE = FakeTensorMode(allow_non_fake_inputs=True)
 _OPTIMIZER_KERNELS = [f"_foreach_{name}_" for name in ("add", "addcdiv", "addcmul", "div", "lerp", "mul")]
-_listeners: list[Callable[[Sequence[Launch], float], None]] = []
+_library_listeners: list[Callable[[Sequence[Launch], float], object]] = []  # set while a step is modelled
 
 COLUMNS = {
     "Device, ms": "{stock[device_seconds]:ms} → {ours[device_seconds]:ms}",
@@ -48,9 +48,9 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, tally: Tally) -> "Costs":
-        """Each launch is bound by its bytes or by its FLOPs."""
+        """A launch takes the longer of the times for its bytes and for its FLOPs."""
         seconds = sum(
-            KERNEL_FLOOR + max(each.bytes_moved / BYTES, each.flops / (HALF_FLOPS if each.is_half else FLOAT_FLOPS))
+            KERNEL_FLOOR + max(each.bytes_moved / _BYTES, each.flops / (_HALF_FLOPS if each.is_half else _FLOAT_FLOPS))
             for each in tally.launches
         )
         return cls(seconds, len(tally.launches), tally.host_syncs)
@@ -77,7 +77,7 @@ def fake_tensor(*shape: int) -> Tensor:
 
 
 def trace(step: Callable[[], object]) -> Costs:
-    """The second call of a step whose large inputs are fake tensors. Its lengths hold values, so it may read them."""
+    """The costs of a step whose large inputs come from `fake_tensor`. Unlike in `traced`, it may read its lengths."""
     with _every_cell_is_nonzero():
         warm_up(step)
         with _tally_with_kernels() as tally, tally.counting_as_sync("nonzero"):
@@ -87,13 +87,13 @@ def trace(step: Callable[[], object]) -> Costs:
 
 def library_launches(launches: Sequence[Launch], host_seconds_each: float = LIBRARY_LAUNCHER) -> None:
     """Charge the step that is being modelled for kernels that cannot run here."""
-    for listener in _listeners:
+    for listener in _library_listeners:
         listener(launches, host_seconds_each)
 
 
 def warm_up(step: Callable[[], object]) -> None:
-    """Run a small step with values, since a module's first call compares it with stock's."""
-    with _triton_launches_go_to(lambda *_: None):
+    """Run a step without counting it, since a module's first call also compares it with stock's."""
+    with _intercepted_launches(lambda *_: None, lambda *_: None):
         step()
 
 
@@ -111,16 +111,16 @@ def host_seconds(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict
         for step in steps.values():
             warm_up(step)
     with (
-        _triton_launches_go_to(lambda *_: charges.append(TRITON_LAUNCHER)),
-        _library_launches_go_to(lambda launches, each: charges.append(each * len(launches))),
+        _intercepted_launches(
+            on_triton=lambda *_: charges.append(TRITON_LAUNCHER),
+            on_library=lambda launches, seconds_each: charges.append(seconds_each * len(launches)),
+        ),
         _convolutions_that_only_allocate(),
         _updates_that_do_nothing(),
         _every_cell_is_nonzero(),
         one_thread(),  # Idle threads spin, which would count as CPU time.
     ):
-        seconds = take_turns(
-            {name: functools.partial(cpu_seconds, step) for name, step in steps.items()}, rounds=rounds
-        )
+        seconds = take_turns({name: partial(cpu_seconds, step) for name, step in steps.items()}, rounds=rounds)
     return {name: min(own) for name, own in seconds.items()}
 
 
@@ -152,20 +152,25 @@ def _tally_with_kernels() -> Iterator[Tally]:
     """A tally that also gets the launches of Triton and of libraries."""
     with (
         Tally() as tally,
-        _triton_launches_go_to(lambda kernel, args: tally.launches.append(Launch(kernel.fn.__name__, bytes_of(args)))),
-        _library_launches_go_to(lambda launches, _: tally.launches.extend(launches)),
+        _intercepted_launches(
+            on_triton=lambda kernel, args: tally.launches.append(Launch(kernel.fn.__name__, bytes_of(args))),
+            on_library=lambda launches, _: tally.launches.extend(launches),
+        ),
     ):
         yield tally
 
 
 @contextmanager
-def _triton_launches_go_to(note: Callable[[Any, Any], object]) -> Iterator[None]:
-    """Every op that may choose takes its Triton kernels unchecked, and none of them runs."""
+def _intercepted_launches(
+    on_triton: Callable[[Any, Any], object], on_library: Callable[[Sequence[Launch], float], object]
+) -> Iterator[None]:
+    """Our ops choose Triton's kernels without probing them, and each launch calls a listener instead of running."""
     with (
         mock.patch.object(
             KernelSet, "kernels", lambda op, backend, *_: op.reference if backend == "torch" else op._load("triton")
         ),
-        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **_: note(kernel, args)),
+        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, _: lambda *args, **_: on_triton(kernel, args)),
+        mock.patch(f"{__name__}._library_listeners", [on_library]),
     ):
         yield
 
@@ -189,15 +194,6 @@ def _convolutions_that_only_allocate() -> Iterator[None]:
 
 
 @contextmanager
-def _library_launches_go_to(listener: Callable[[Sequence[Launch], float], None]) -> Iterator[None]:
-    _listeners.append(listener)
-    try:
-        yield
-    finally:
-        _listeners.remove(listener)
-
-
-@contextmanager
 def _updates_that_do_nothing() -> Iterator[None]:
     """A CPU runs an optimizer's kernels one tensor at a time, which would also count against stock's host."""
     with ExitStack() as patches:
@@ -207,5 +203,5 @@ def _updates_that_do_nothing() -> Iterator[None]:
 
 
 def _every_cell_is_nonzero() -> Any:
-    """No kernel has run, so what a mask holds means nothing."""
+    """No Triton kernel runs, so the joint's mask of cells holds garbage. Take the worst case: all are kept."""
     return mock.patch.object(Tensor, "nonzero", lambda mask: torch.arange(len(mask))[:, None])

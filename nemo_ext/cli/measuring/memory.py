@@ -48,7 +48,7 @@ def peak_extra_bytes(work: Callable[[], object], device: torch.device) -> int | 
 
 
 def compare_peaks(contenders: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, Any]:
-    """Run each contender once, in the order given."""
+    """Run each contender once. On a CPU, do so before `keep_allocator_warm`."""
     return summarize_bytes("peak", {name: peak_extra_bytes(work, device) for name, work in contenders.items()})
 
 

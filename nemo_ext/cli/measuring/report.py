@@ -20,6 +20,13 @@ from nemo_ext.files import atomic_output
 
 Row = dict[str, Any]
 _SCALES = {"s": 1, "ms": 1e3, "×": 1, "MiB": 2**-20, "GiB": 2**-30, "giga": 1e-9}
+# The columns for what `compare`, `compare_peaks` and `summarize_bytes` return.
+COMPARISON = {
+    "ms": "{seconds:ms}",
+    "Speed-up": "{speed_up[ours]:×}",
+    "Kept, MiB": "{kept_bytes:MiB} ({kept_share[ours]:#.2g})",
+    "Peak, MiB": "{peak_bytes:MiB} ({peak_share[ours]:#.2g})",
+}
 
 
 class Report:
@@ -35,6 +42,7 @@ class Report:
         print(f"{self._hardware}\n", flush=True)
 
     def say(self, text: str) -> None:
+        """Print and save a paragraph."""
         print(f"{text}\n", flush=True)
         self._paragraphs.append(text)
         self._save()
@@ -42,25 +50,19 @@ class Report:
     def sentence(self, name: str, template: str, row: Row) -> None:
         """A single result. `template` is a format string over `row`, as a column is."""
         self._results[name] = row
-        self.say(_cell(template, row) or f"The result `{name}` cannot be measured here.")
+        self.say(fill(template, row) or f"The result `{name}` cannot be measured here.")
 
     def table(self, name: str, columns: Mapping[str, str], rows: Iterable[Row]) -> None:
-        """`columns` maps each heading to a format string over a row, such as `"{seconds[ours].median:ms}"`.
-
-        A cell is blank if the row lacks one of its values, and a column of blanks is left out. The rows of an
-        iterator also go to standard error, as they come.
-        """
+        """Print and save a `filled_table`. The rows of an iterator also go to standard error, as they come."""
         results = self._results[name] = []
-        lines = []
         for row in rows:
             results.append(row)
-            lines.append({heading: _cell(template, row) for heading, template in columns.items()})
             if isinstance(rows, Iterator):
-                so_far = "; ".join(f"{heading}: {cell}" for heading, cell in lines[-1].items() if cell)
-                print(so_far, file=sys.stderr, flush=True)
+                cells = {heading: fill(template, row) for heading, template in columns.items()}
+                print("; ".join(f"{heading}: {cell}" for heading, cell in cells.items() if cell), file=sys.stderr)
                 self._save()
-        if filled := [heading for heading in columns if any(line[heading] for line in lines)]:
-            self.say(table(filled, ([line[heading] for heading in filled] for line in lines)))
+        if results:
+            self.say(filled_table(columns, results))
 
     def _save(self) -> None:
         if self._path:
@@ -69,13 +71,31 @@ class Report:
                 partial.write_text(json.dumps(document, indent=2, default=dataclasses.asdict) + "\n", encoding="utf-8")
 
 
+def filled_table(columns: Mapping[str, str], rows: Sequence[Row]) -> str:
+    """`columns` maps each heading to a format string over a row, such as `"{speed_up[ours]:×}"`.
+
+    A cell is blank if the row lacks one of its values, and a column of blanks is left out.
+    """
+    cells = {heading: [fill(template, row) for row in rows] for heading, template in columns.items()}
+    cells = {heading: column for heading, column in cells.items() if any(column)}
+    return table(list(cells), zip(*cells.values(), strict=True))
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """A Markdown table whose columns also line up in a terminal."""
     return tabulate(list(rows), header, tablefmt="github", disable_numparse=True)
 
 
 def figure(value: Any, spec: str) -> str:
-    """Like `format`, but `spec` may be a unit from `_SCALES`, and a `Spread` is shown with its quartiles."""
+    """Like `format`, but `spec` may also be a unit from `_SCALES`.
+
+    A `Spread` is shown with its quartiles. A mapping of contenders is shown as "stock → ours", without quartiles.
+    """
+    if value is None:
+        raise KeyError("not measured")
+    if isinstance(value, Mapping):
+        pair = [value["stock"], value["ours"]] if "stock" in value else [value["ours"]]
+        return " → ".join(figure(each.median if isinstance(each, Spread) else each, spec) for each in pair)
     if isinstance(value, Spread):
         median = figure(value.median, spec)
         if value.low is None:
@@ -89,16 +109,15 @@ def figure(value: Any, spec: str) -> str:
     return f"{scaled:,.{decimals}f}" + ("×" if spec == "×" else "")
 
 
-class _Figures(string.Formatter):
+class _Formatter(string.Formatter):
     def format_field(self, value: Any, format_spec: str) -> str:
-        if value is None:
-            raise KeyError("not measured")
         return figure(value, format_spec)
 
 
-def _cell(template: str, row: Row) -> str:
+def fill(template: str, row: Row) -> str:
+    """`template.format(**row)`, with each value written by `figure`. It is empty if one of them was not measured."""
     try:
-        return _Figures().vformat(template, (), row)
+        return _Formatter().vformat(template, (), row)
     except KeyError:
         return ""
 

@@ -1,8 +1,7 @@
 """Counting what a step asks of a device: launches, bytes, FLOPs and host syncs, and the memory that it keeps."""
 
 import math
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -74,13 +73,13 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = func.overloadpacket
         if operation in _READ_VALUES or _indexes_by_mask(operation, args):
-            self.host_syncs += self._counts(args[0]) and _storages(args[0]) != self._drawn_on_host
+            self.host_syncs += self._is_counted(args[0]) and _storages(args[0]) != self._drawn_on_host
         if operation is aten._local_scalar_dense and self._device_type == "meta" and args[0].is_meta:
             return torch.zeros((), dtype=args[0].dtype).item()  # Meta tensors hold no values.
         result = func(*args, **(kwargs or {}))
         if operation is aten.rand and result.is_cpu and result.numel() == 1:
             self._drawn_on_host = _storages(result)
-        if func.namespace == "aten" and not func.is_view and self._counts(result):
+        if func.namespace == "aten" and not func.is_view and self._is_counted(result):
             given = _storages((args, kwargs))
             self._allocated |= {storage: size for storage, size in _storages(result).items() if storage not in given}
             if not operation.__name__.startswith(_LAUNCH_NOTHING):
@@ -88,17 +87,17 @@ class Tally(TorchDispatchMode):
         return result
 
     def counting_as_sync(self, name: str) -> AbstractContextManager[object]:
-        """For a method of tensors that reads their values without passing through the dispatcher."""
+        """Count the tensor method `name` as a sync. It is for methods that do not pass through the dispatcher."""
         method = getattr(Tensor, name)
 
         def counted(tensor: Tensor, **options: Any) -> Any:
-            self.host_syncs += self._counts(tensor)
+            self.host_syncs += self._is_counted(tensor)
             return method(tensor, **options)
 
         return mock.patch.object(Tensor, name, counted)
 
     def bytes_alive(self) -> int:
-        """Of those allocated within it, whatever holds them: saved tensors, a function's context or a closure."""
+        """The bytes allocated within the block that autograd, a closure or anything else still holds."""
         return sum(size for storage, size in self._allocated.items() if not storage.expired())
 
     def totals(self) -> Counts:
@@ -110,7 +109,7 @@ class Tally(TorchDispatchMode):
             flops=sum(launch.flops for launch in self.launches),
         )
 
-    def _counts(self, values: Any) -> bool:
+    def _is_counted(self, values: Any) -> bool:
         return self._device_type is None or any(each.device.type == self._device_type for each in _tensors(values))
 
 
@@ -121,7 +120,7 @@ def count(work: Callable[[], object]) -> Counts:
 
 
 def count_on_meta(work: Callable[[], object]) -> Counts:
-    """For work on `meta` tensors, which stand for a GPU's. A Triton kernel counts its whole outputs as written."""
+    """Count work on `meta` tensors, which stand for a GPU's. A Triton kernel counts its whole outputs as written."""
     with (
         # Stock acts as on a GPU host only if it sees CUDA, and autocast knows no meta device.
         mock.patch.multiple(torch.cuda, is_available=lambda: True, is_current_stream_capturing=lambda: False),
@@ -134,29 +133,15 @@ def count_on_meta(work: Callable[[], object]) -> Counts:
     return tally.totals()
 
 
-class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
-    """Follows what autograd saves within it. Unlike a `Tally`, it leaves the dispatcher alone, so it suits any job."""
-
-    class _Saved:
-        def __init__(self, tensor: Tensor) -> None:
-            self.tensor = tensor.detach()  # With its `grad_fn`, an output would keep its own graph alive.
-
-    def __init__(self) -> None:
-        super().__init__(self._pack, lambda saved: saved.tensor)
-        self._saved: weakref.WeakSet[SavedTensors._Saved] = weakref.WeakSet()
-
-    def bytes_alive(self, besides: Iterable[Tensor]) -> int:
-        storages = _storages([saved.tensor for saved in self._saved if saved.tensor.layout == torch.strided])
-        given = _storages(list(besides))
-        return sum(size for storage, size in storages.items() if storage not in given)
-
-    def _pack(self, tensor: Tensor) -> _Saved:
-        self._saved.add(saved := self._Saved(tensor))
-        return saved
+def bytes_kept(forward: Callable[[], object]) -> int:
+    """The bytes that a forward pass allocates, and that its result keeps alive for the backward pass."""
+    with Tally() as tally:
+        _graph = forward()
+    return tally.bytes_alive()
 
 
 def bytes_of(values: Any) -> int:
-    """A broadcast axis counts once."""
+    """The bytes of all the tensors in `values`. A broadcast axis counts once."""
     return sum(
         tensor.element_size()
         * math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
@@ -180,17 +165,18 @@ def _storages(values: Any) -> dict[StorageWeakRef, int]:
 def _indexes_by_mask(operation: Any, args: Any) -> bool:
     if operation not in _TAKE_MASKS:
         return False
-    is_real = operation is not aten.index and args[2].numel() == 1  # Torch runs that as `masked_fill_`.
-    return not is_real and any(index is not None and index.dtype == torch.bool for index in args[1])
+    is_fill = operation is not aten.index and args[2].numel() == 1  # Torch runs that as `masked_fill_`.
+    return not is_fill and any(index is not None and index.dtype == torch.bool for index in args[1])
 
 
 def _launch(operation: Any, args: Any, result: Any) -> Launch:
     flops = _flops(operation, args, result)
     is_half = bool(flops) and _tensors(args)[-1].element_size() == 2
-    return Launch(operation.__name__, _traffic(operation, args, result), flops, is_half, _nbytes(result))
+    return Launch(operation.__name__, _bytes_moved(operation, args, result), flops, is_half, _nbytes(result))
 
 
-def _traffic(operation: Any, args: Any, result: Any) -> int:
+def _bytes_moved(operation: Any, args: Any, result: Any) -> int:
+    """Read plus written."""
     if operation is aten.index_select:
         return 2 * bytes_of(result)
     if operation is aten._fused_adamw_:  # It writes the weights and both moments.

@@ -3,13 +3,14 @@
 import ctypes
 import functools
 import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+
+from nemo_ext.ops.devices import now
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _Result = TypeVar("_Result")
@@ -38,7 +39,8 @@ class Spread:
 def keep_allocator_warm() -> bool:
     """Stop glibc from returning freed memory, as `MALLOC_MMAP_MAX_=0` with a large trim threshold would.
 
-    Page faults are about half of stock's time on a virtual machine, which would flatter us.
+    Page faults are about half of stock's time on a virtual machine, which would flatter us. Measure peaks before
+    calling this: from then on the heap fragments, which raises stock's peak more than ours.
     """
     try:
         mallopt = ctypes.CDLL(None).mallopt
@@ -58,19 +60,10 @@ def one_thread() -> Iterator[None]:
 
 
 def seconds_of(work: Callable[[], object], device: torch.device | str = "cpu") -> float:
-    """Time one call: with CUDA events on a GPU, else with the wall clock."""
-    if torch.device(device).type != "cuda":
-        started = time.perf_counter()
-        work()
-        return time.perf_counter() - started
-    with torch.cuda.device(device):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda.synchronize()
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000
+    """The wall-clock time of one call, until a GPU has finished it on every stream."""
+    started = now(device := torch.device(device))
+    work()
+    return now(device) - started
 
 
 def take_turns(

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from nemo_ext.cli.measuring.memory import PeakMemory
@@ -33,7 +32,27 @@ def loader_of(batches: Any) -> DataLoader:
     return DataLoader(batches, batch_size=None, collate_fn=dict)
 
 
-class StepMeter(Callback):
+class Stopwatch(Callback):
+    """Records the seconds from each call of one Lightning hook to the next call of another.
+
+    Example:
+        epochs = Stopwatch("on_train_epoch_start", "on_train_epoch_end")
+    """
+
+    def __init__(self, start_hook: str, stop_hook: str) -> None:
+        self.seconds: list[float] = []
+        self._started: float | None = None
+        vars(self).update({start_hook: self._start, stop_hook: self._stop})
+
+    def _start(self, trainer: Trainer, *_: Any) -> None:
+        self._started = now(trainer.strategy.root_device)
+
+    def _stop(self, trainer: Trainer, *_: Any) -> None:
+        if self._started is not None:
+            self.seconds.append(now(trainer.strategy.root_device) - self._started)
+
+
+class StepMeter(Stopwatch):
     """Records each step's loss, and its time from the batch's arrival to the end of the optimizer's update.
 
     Args:
@@ -42,24 +61,22 @@ class StepMeter(Callback):
     """
 
     def __init__(self, memory_step: int | None = None) -> None:
-        self.seconds: list[float] = []
+        super().__init__("on_train_batch_start", "on_train_batch_end")
         self.losses: list[float] = []
         self.peak_bytes: int | None = None
         self._memory_step = memory_step
         self._peak: PeakMemory | None = None
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def _start(self, trainer: Trainer, *_: Any) -> None:
         if len(self.seconds) == self._memory_step:
-            self._peak = PeakMemory(pl_module.device)
-        self._started = now(pl_module.device)
-
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self._loss = loss.detach()
+            self._peak = PeakMemory(trainer.strategy.root_device)
+        super()._start(trainer)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._peak is not None:
             self.peak_bytes, self._peak = self._peak.extra_bytes(), None
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self.seconds.append(now(pl_module.device) - self._started)
-        self.losses.append(float(self._loss))
+    def _stop(self, trainer: Trainer, *arguments: Any) -> None:
+        super()._stop(trainer)
+        _, outputs, *_ = arguments
+        self.losses.append(float(outputs["loss"]))

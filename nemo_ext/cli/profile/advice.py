@@ -18,7 +18,7 @@ def chosen_features(profile: Profile) -> dict[str, bool]:
     chosen = {}
     for name in list(profile.setups)[1:]:
         verdict = profile.verdict(name)
-        # Losing to a loss that is free of charge says nothing about the real one.
+        # Where stock's loss was left out, the joint stays on: it may still beat stock with that loss.
         excused = name == "joint" and profile.stock_loss_is_free
         chosen[name] = verdict == HELPS if name == BUCKETING else excused or verdict != IS_SLOWER
     return chosen
@@ -27,6 +27,7 @@ def chosen_features(profile: Profile) -> dict[str, bool]:
 def advice(profile: Profile, *, loads_its_model: bool, recipe: Any) -> str:
     """`recipe` is a plain dict with its interpolations unresolved, since an override restates parts of it."""
     chosen = chosen_features(profile)
+    # Only what differs from the switch's defaults is named. Bucketing alone is off by default.
     words = [f"{'+' if is_on else '-'}{name}" for name, is_on in chosen.items() if is_on == (name == BUCKETING)]
     lines = []
     if chosen.get(BUCKETING):
@@ -63,5 +64,5 @@ def advice(profile: Profile, *, loads_its_model: bool, recipe: Any) -> str:
 
 def _module_override(feature: str, model: Any) -> str:
     row = BY_FEATURE[feature]
-    is_old = isinstance(options := model.get(row.config_key), dict) and "cls" in options
-    return f"model.{row.config_key}.{'cls' if is_old else '_target_'}={row.target}"
+    uses_cls = isinstance(options := model.get(row.config_key), dict) and "cls" in options  # as older recipes do
+    return f"model.{row.config_key}.{'cls' if uses_cls else '_target_'}={row.target}"

@@ -1,4 +1,4 @@
-"""`nemo-ext profile` on an EasyMagpieTTS recipe. This file imports no NeMo, so any recipe can be asked about."""
+"""`nemo-ext profile` on an EasyMagpieTTS recipe. NeMo is imported only after the recipe has been checked."""
 
 from pathlib import Path
 from typing import Any

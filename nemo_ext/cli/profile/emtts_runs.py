@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 import tempfile
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -11,14 +12,14 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.callbacks import LambdaCallback
 from omegaconf import DictConfig
 
 from nemo_ext.attributes import overridden
 from nemo_ext.cli.measuring.timing import keep_allocator_warm, take_turns
-from nemo_ext.cli.measuring.trainer import bare_trainer, loader_of
+from nemo_ext.cli.measuring.trainer import StepMeter, Stopwatch, bare_trainer, loader_of
 from nemo_ext.errors import InputError
-from nemo_ext.ops.devices import now
 from nemo_ext.quiet_nemo import quietly
 from nemo_ext.tts import options
 from nemo_ext.tts.batches import needs_codec
@@ -53,28 +54,6 @@ class Profile:
     runs: dict[str, list[Run]]
 
 
-class _Stopwatch(Callback):
-    def __init__(self, policy: PlacementPolicy) -> None:
-        self.policy = policy
-        self.training = self.validation = self.moves = self._started = 0.0
-        self.losses: list[float] = []
-
-    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._started = now(trainer.strategy.root_device)
-
-    on_validation_batch_start = on_train_batch_start
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        self.training += now(trainer.strategy.root_device) - self._started
-        self.losses.append(float(outputs["loss"]))
-
-    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self.validation += now(trainer.strategy.root_device) - self._started
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.moves = sum(stats.seconds for stats in self.policy.stats.values())
-
-
 def measure(config: DictConfig, trainer_options: dict[str, Any], origin: Path, *, steps: int, rounds: int) -> Profile:
     keep_allocator_warm()
     config.optim.lr = 0.0  # Every round then meets the same weights, and generates the same speech.
@@ -89,12 +68,15 @@ def measure(config: DictConfig, trainer_options: dict[str, Any], origin: Path, *
             raise InputError(f"{origin}: model.train_ds gives no batch; check its data and its filters.")
 
         def run(name: str) -> Run:
-            stopwatch = _Stopwatch(PlacementPolicy(codec=True, validation_models=True))
-            trainer = _trainer(trainer_options, folder, origin, [stopwatch, stopwatch.policy])
+            policy, moves = PlacementPolicy(codec=True, validation_models=True), {}
+            meter, validating = StepMeter(), Stopwatch("on_validation_batch_start", "on_validation_batch_end")
+            keep_moves = LambdaCallback(on_train_end=lambda *_: moves.update(policy.stats))  # Teardown clears them.
+            trainer = _trainer(trainer_options, folder, origin, [meter, validating, keep_moves, policy])
             seed_everything(0, verbose=False)
             with overridden(model, "_lean", None) if name == STOCK else nullcontext():
                 trainer.fit(model, loader_of(training), loader_of(validation))
-            return Run(stopwatch.training / len(training), stopwatch.validation, stopwatch.moves, stopwatch.losses)
+            move_seconds = sum(stats.seconds for stats in moves.values())
+            return Run(statistics.fmean(meter.seconds), sum(validating.seconds), move_seconds, meter.losses)
 
         runs = take_turns({name: functools.partial(run, name) for name in (STOCK, LEAN)}, rounds=rounds, warmup=1)
         model.attach_validation_models("fit")

@@ -29,7 +29,14 @@ _PERTURBATION_FILES = ("manifest_path", "rir_manifest_path", "noise_manifest_pat
 
 @dataclass
 class Job:
-    """`sample` is the speech in `train_ds` where that came from plain manifests, and else empty."""
+    """What is profiled.
+
+    Attributes:
+        origin: the recipe or `.nemo` file that the user named.
+        loads_its_model: whether the model comes from a `.nemo` file, so that no override can change its modules.
+        sample: the utterances that `train_ds` reads. It is empty unless the speech came from plain manifests.
+        notes: remarks to print with the results.
+    """
 
     origin: Path
     model: ModelPT
@@ -45,7 +52,7 @@ class Job:
 def prepare_job(
     recipe: DictConfig, origin: Path, speech: Speech, utterances: list[Utterance], steps: int, folder: Path
 ) -> Job:
-    """`utterances` are those of `speech` in a random order; with none, its loader reads it as it is."""
+    """`utterances` are those of `speech` in a random order. If there are none, NeMo's loader reads `speech` itself."""
     trainer = section(recipe, "trainer", origin, allow_unset=True, without=["callbacks"]) or {}
     trainer = {key: value for key, value in trainer.items() if value != "???"}
     model, loads_its_model, notes = stock_model(recipe, origin, folder)
@@ -72,7 +79,7 @@ def prepare_job(
 
 
 def _sample(train_ds: dict[str, Any], utterances: list[Utterance], steps: int) -> list[Utterance]:
-    """For NeMo's own loader, an epoch of `steps` batches, so that bucketing trains on the same audio too."""
+    """One epoch of `steps` batches, so that bucketing trains on the same audio as the rest. Lhotse gets more."""
     count = steps * (train_ds.get("batch_size") or DEFAULT_BATCH_SIZE)
     count = max(count, _LHOTSE_SAMPLE) if train_ds.get("use_lhotse") else count
     chosen = [each for each in utterances if passes_duration_filter(each, train_ds)][:count]

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from nemo_ext.attributes import overridden
-from nemo_ext.cli.measuring.tally import SavedTensors
 from nemo_ext.cli.profile.step_clock import DATA_WAIT, OPTIMIZER, OTHER, StepClock
+from nemo_ext.switch.timing.saved_tensors import SavedTensors
 from nemo_ext.training.prefetch.transfer import map_tensors
 
 

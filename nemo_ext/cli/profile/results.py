@@ -47,7 +47,7 @@ class Gain:
 
 @dataclass
 class Setup:
-    """One pass a round, and the memory of a pass that is not timed."""
+    """The results of one set of features: a timed pass for each round, and the memory of a further, untimed pass."""
 
     passes: list[TimedSteps] = field(default_factory=list)
     peak_bytes: int | None = None
@@ -60,7 +60,12 @@ class Setup:
 
 @dataclass
 class Profile:
-    """`setups` is by the feature that each adds to the one before it, from stock on. `not_tried` holds reasons."""
+    """All the results.
+
+    Attributes:
+        setups: stock first. Each later one adds a feature to the one before it, and has that feature's name.
+        not_tried: the reason for each feature that was left out.
+    """
 
     setups: dict[str, Setup]
     phases: tuple[str, ...]
@@ -71,7 +76,7 @@ class Profile:
     precision: str = "32-true"
 
     def milliseconds(self, name: str, *phases: str) -> float:
-        """Of the given phases, or of all."""
+        """The mean time of a step in the given phases, or in all."""
         return statistics.mean(self._each_round(name, phases or self.phases))
 
     def gain(self, name: str, over: str) -> Gain:
@@ -89,7 +94,7 @@ class Profile:
         return names[names.index(name) - 1]
 
     def _each_round(self, name: str, phases: tuple[str, ...]) -> list[float]:
-        """Milliseconds for as much audio as a step of stock's holds: a step, unless the set-up changes the batches."""
+        """Milliseconds a step. Bucketing changes a step's size, so times are scaled to the audio in one of stock's."""
         stock = self.setups[STOCK].passes[0]
         step_samples = stock.real_samples / stock.steps
         return [
@@ -99,7 +104,7 @@ class Profile:
 
 
 def acts_on(feature: str) -> tuple[str, ...]:
-    """The phases that a feature changes. With none, it is all of them."""
+    """The phases that a feature changes. An empty result means that it may change any."""
     if feature == OPTIMIZER:
         return (OPTIMIZER,)
     if feature not in BY_FEATURE:  # a background thread can slow any phase, and other batches change them all

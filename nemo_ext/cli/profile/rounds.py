@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from nemo_ext.asr.featurizer import log_mel_options
 from nemo_ext.cli.measuring.memory import peak_extra_bytes
-from nemo_ext.cli.measuring.timing import take_turns
+from nemo_ext.cli.measuring.timing import keep_allocator_warm, take_turns
 from nemo_ext.cli.profile.results import STOCK, Setup
 from nemo_ext.cli.profile.step_clock import PHASE_OF, TimedSteps
 from nemo_ext.ops.log_mel import reference
@@ -19,7 +19,7 @@ from nemo_ext.replacements import BY_FEATURE, Replacement
 from nemo_ext.switch.guard import Guard
 from nemo_ext.switch.swap import keep_stock, swap_module
 
-_ROUNDING_FACTOR = 10  # Stock has rounding errors too, and the largest in a batch varies.
+_ROUNDING_FACTOR = 10  # times stock's own largest rounding error, which varies from batch to batch
 
 
 class Swaps:
@@ -77,7 +77,7 @@ def run_rounds(
 ) -> dict[str, Setup]:
     """Stock, then each feature on top of those before it. Both callables take the features that are on.
 
-    `rehearse` is not timed, because measuring its memory empties the allocator.
+    `rehearse` is a first pass of each set-up, for its memory. It is not timed, since the allocator is not yet warm.
     """
     turned_on = {name: features[:count] for count, name in enumerate([STOCK, *features])}
     setups = {name: Setup() for name in turned_on}
@@ -85,7 +85,8 @@ def run_rounds(
         for name, setup in setups.items():
             setup.peak_bytes = peak_extra_bytes(functools.partial(rehearse, turned_on[name], setup), device)
             progress.update()
-        run([])  # refills the allocator, which the first timed pass would otherwise pay for
+        keep_allocator_warm()
+        run([])  # fills the allocator, which the first timed pass would otherwise pay for
 
         def timed(name: str) -> TimedSteps:
             passes = run(turned_on[name])

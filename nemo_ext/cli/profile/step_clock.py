@@ -87,8 +87,9 @@ class StepClock:
 
         def before(_: Module, args: Any, kwargs: Any) -> None:
             callers.append(caller := self._phase)
-            if caller != WER:  # which runs the decoder for its own ends
-                self._enter_in_backward(caller, (args, kwargs))  # as for the loss inside a fused joint
+            if caller != WER:  # WER decoding calls the decoder too, and that time stays with it.
+                # The caller may have made these inputs itself, as a fused joint makes those of its loss.
+                self._enter_in_backward(caller, (args, kwargs))
                 self.enter(phase)
 
         def after(_: Module, args: Any, output: Any) -> None:
@@ -99,10 +100,10 @@ class StepClock:
         undo.enter_context(module.register_forward_hook(after))
 
     def _enter_in_backward(self, phase: str | None, tensors: Any) -> None:
-        """Autograd runs its nodes latest first, so the work that made `tensors` follows their gradient's arrival."""
+        """Enter `phase` when a gradient reaches `tensors`. Autograd next runs the work that made them."""
 
         def hook(tensor: Tensor) -> Tensor:
-            # The first claim is that of the module that made it.
+            # Hook each tensor once. The first hook is that of the module that made it.
             node: Any = tensor.grad_fn
             if node is not None and self not in node.metadata:
                 node.metadata[self] = phase

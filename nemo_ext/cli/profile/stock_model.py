@@ -18,8 +18,8 @@ from nemo_ext.quiet_nemo import explained
 
 _ERRORS_ONLY = 2
 _DATA_SECTIONS = ("train_ds", "validation_ds", "test_ds")
-# The optimizer does all its work, yet every set-up meets the same weights. A recipe's own rate may also be 5, for
-# its schedule to scale.
+# With this learning rate the optimizer does all its work, yet every set-up meets the same weights. The recipe's own
+# would not do: it may be as large as 5, to be scaled by the schedule that we remove.
 _NEGLIGIBLE_RATE = 1e-12
 
 

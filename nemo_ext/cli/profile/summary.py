@@ -57,7 +57,7 @@ def verdicts(profile: Profile) -> list[str]:
 
 
 def overall(profile: Profile) -> str:
-    """On everything that `NEMO_EXT=1` turns on. It gives no verdict, which could contradict the features'."""
+    """The gain of all that `NEMO_EXT=1` turns on. It has no verdict, which could contradict those of the features."""
     last = [name for name in profile.setups if name != BUCKETING][-1]
     if last == STOCK:
         return "Nothing that NEMO_EXT=1 turns on fits this job."

@@ -42,4 +42,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require(args.gradient_clip >= 0, "--gradient-clip", args.gradient_clip, "a norm, or 0 for no clipping")
-    harness.run(__name__, args, warm_allocator=False, need_text=True)
+    harness.run(__name__, args, need_text=True)

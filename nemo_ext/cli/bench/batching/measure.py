@@ -15,12 +15,12 @@ import torch
 from nemo.collections.asr.models import EncDecCTCModel
 
 from nemo_ext.cli.bench.batching import plans
+from nemo_ext.cli.bench.harness import warm_allocator
 from nemo_ext.cli.bench.small_conformer import small_recipe, utterances_of
 from nemo_ext.cli.measuring.report import Report, Row
-from nemo_ext.cli.measuring.timing import Spread, keep_allocator_warm, take_turns
-from nemo_ext.cli.measuring.trainer import bare_trainer
+from nemo_ext.cli.measuring.timing import Spread, take_turns
+from nemo_ext.cli.measuring.trainer import Stopwatch, bare_trainer
 from nemo_ext.errors import InputError
-from nemo_ext.ops.devices import now
 from nemo_ext.training.bucketing.batch_plan import BatchPlan
 from nemo_ext.training.bucketing.callback import LengthBucketing
 from nemo_ext.training.manifests.manifest import write_manifest
@@ -43,7 +43,7 @@ _COLUMNS = {
 
 def measure(args: Namespace, report: Report) -> None:
     plans.measure(args.planned, report)
-    keep_allocator_warm()
+    warm_allocator(report)
     with tempfile.TemporaryDirectory() as folder:
         runs = _train_each_way(args, Path(folder))
     seconds = {way: [epoch for run in own for epoch in run["epoch_seconds"]] for way, own in runs.items()}
@@ -105,10 +105,10 @@ def _duration_with_equal_steps(durations: Sequence[float], batch_size: int) -> f
 
 
 def _train(recipe: Any, callbacks: Sequence[pl.Callback], pad_to: int | None, args: Namespace) -> Row:
-    meter = _Meter(args.device)
+    epochs, samples = Stopwatch("on_train_epoch_start", "on_train_epoch_end"), _SampleCounter()
     trainer = bare_trainer(
         args.device,
-        [meter, *callbacks],
+        [epochs, samples, *callbacks],
         max_epochs=args.epochs,
         gradient_clip_val=args.gradient_clip,
         check_val_every_n_epoch=args.epochs + 1,
@@ -119,8 +119,8 @@ def _train(recipe: Any, callbacks: Sequence[pl.Callback], pad_to: int | None, ar
         loader.collate_fn = functools.partial(_padded_to, pad_to, loader.collate_fn)
     trainer.fit(model)
     (metrics,) = trainer.validate(model, verbose=False)
-    padding = 1 - float(meter.real_samples) / meter.samples
-    return {"epoch_seconds": meter.epoch_seconds, "padding": padding, "held_out_loss": metrics["val_loss"]}
+    padding = 1 - float(samples.real) / samples.padded
+    return {"epoch_seconds": epochs.seconds, "padding": padding, "held_out_loss": metrics["val_loss"]}
 
 
 def _padded_to(length: int, collate: Callable[[Any], Any], rows: Any) -> Any:
@@ -128,18 +128,9 @@ def _padded_to(length: int, collate: Callable[[Any], Any], rows: Any) -> Any:
     return torch.nn.functional.pad(audio, (0, max(0, length - audio.shape[1]))), *rest
 
 
-class _Meter(pl.Callback):
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.epoch_seconds: list[float] = []
-        self.samples = self.real_samples = 0
-
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._started = now(self._device)
+class _SampleCounter(pl.Callback):
+    real = padded = 0
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, _: int) -> None:
-        self.samples += batch[0].numel()
-        self.real_samples += batch[1].sum()
-
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.epoch_seconds.append(now(self._device) - self._started)
+        self.padded += batch[0].numel()
+        self.real += batch[1].sum()

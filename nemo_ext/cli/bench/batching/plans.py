@@ -46,6 +46,7 @@ def padding_share(durations: Durations, batches: Iterable[Sequence[int]]) -> flo
 
 
 def measure_padding(profile: str) -> Row:
+    """The share of padding under each way of batching, for durations drawn from `PROFILES`."""
     generator = np.random.default_rng(0)
     durations = PROFILES[profile](generator, UTTERANCES)
     return {

@@ -17,7 +17,8 @@ from lightning.pytorch import seed_everything
 from torch import Tensor
 
 from nemo_ext.cli.bench.emtts import memory
-from nemo_ext.cli.measuring.report import Report, Row
+from nemo_ext.cli.bench.harness import warm_allocator
+from nemo_ext.cli.measuring.report import COMPARISON, Report, Row
 from nemo_ext.cli.measuring.tally import Counts, count
 from nemo_ext.cli.measuring.timing import compare
 from nemo_ext.cli.measuring.trainer import bare_trainer, loader_of
@@ -28,22 +29,16 @@ from nemo_ext.tts.stock import EasyMagpieTTSModel
 from nemo_ext.tts.validation_models import load_validation_models
 
 _GENERATED_STEPS = 12
-_GENERATION = {"use_cfg": True, "cfg_scale": 2.5, "use_inference_mode": False}  # Guided, as validation's is.
+_GENERATION = {"use_cfg": True, "cfg_scale": 2.5, "use_inference_mode": False}  # with guidance, as in validation
 _FEW_ROWS = 2  # Two rows have the same share of padding as more, and are quicker to count.
 _NARROW_WIDTHS = (24, 48, 72)
 _Value = TypeVar("_Value")
 Pair = dict[str, _Value]  # Stock's and ours.
 
-_TIMINGS = {
-    "Work": "{work}",
-    "Seconds": "{seconds[stock].median:s} → {seconds[ours].median:s}",
-    "Speed-up": "{speed_up[ours]:×}",
-}
 _SYNCS = {"Work": "{work}", "Host syncs": "{stock} → {ours}"}
 _AGREEMENT = (
-    "A step allocates {bytes_allocated[stock]:MiB} → {bytes_allocated[ours]:MiB} MiB. The loss differs from stock's by "
-    "{loss:.1e} of it, and a gradient by at most {gradient:.1e} of that weight's largest. Greedy generation gives "
-    "{codes} codes."
+    "A step allocates {bytes_allocated:MiB} MiB. The loss differs from stock's by {loss:.1e} of it, and a gradient by "
+    "at most {gradient:.1e} of that weight's largest. Greedy generation gives {codes} codes."
 )
 _SHARES = {"As a share of stock's": "{what}", "Here": "{share_here:.2f}", "At the real size": "{real_share:.2f}"}
 
@@ -60,27 +55,17 @@ class Shape:
 def measure(args: Namespace, report: Report) -> None:
     shape = Shape(args.width, args.layers, args.batch_size)
     report.say(f"Float32, width {shape.width}, {shape.layers} layers, {shape.rows} utterances, {args.rounds} rounds.")
+    warm_allocator(report)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with quietly():
             single_turn.write_assets(folder)
             real = work_at(folder, Shape(single_turn.REAL_WIDTH, single_turn.REAL_LAYERS, _FEW_ROWS), args.device)
-            few, subject = (Subject(folder, replace(shape, rows=rows), args.device) for rows in (_FEW_ROWS, shape.rows))
-            agreement, steps = _agreement(subject, few), subject.step_counts()
-            agreement["bytes_allocated"] = {who: counts.bytes_allocated for who, counts in steps.items()}
-            syncs = [
-                {"work": f"A step of {rows} utterances"} | {who: counts.host_syncs for who, counts in pair.items()}
-                for rows, pair in {_FEW_ROWS: few.step_counts(), shape.rows: steps}.items()
-            ]
-            syncs.append({"work": "A generated step"} | few.both(few.generation_syncs))
+            few, full = (Subject(folder, replace(shape, rows=rows), args.device) for rows in (_FEW_ROWS, shape.rows))
+            agreement, syncs = _agreement(full, few), _syncs(full, few)
             shares = [_shares(what, here, real[what]) for what, here in few.work().items()]
-            timed = functools.partial(compare, device=args.device, rounds=args.rounds, warmup=0)  # Counting warmed up.
-            timings = [
-                {"work": "Forward and backward"} | timed(subject.contenders(subject.step)),
-                {"work": f"Validation, generating {_GENERATED_STEPS} steps"}
-                | timed(subject.contenders(subject.validation_pass())),
-            ]
-        report.table("timings", _TIMINGS, timings)
+            timings = _timings(full, args)  # last, because a Trainer leaves the model on the CPU
+        report.table("timings", {"Work": "{work}", **COMPARISON}, timings)
         report.table("syncs", _SYNCS, syncs)
         report.sentence("agreement", _AGREEMENT, agreement)
         report.table("shares", _SHARES, shares)
@@ -89,11 +74,27 @@ def measure(args: Namespace, report: Report) -> None:
         report.table("kept", memory.COLUMNS, kept)
 
 
+def _timings(subject: "Subject", args: Namespace) -> list[Row]:
+    def timed(name: str, work: Callable[[], object]) -> Row:
+        return {"work": name} | compare(subject.contenders(work), args.device, rounds=args.rounds, warmup=1)
+
+    return [
+        timed("Forward and backward", subject.step),
+        timed(f"Validation, generating {_GENERATED_STEPS} steps", subject.validation_pass()),
+    ]
+
+
+def _syncs(full: "Subject", few: "Subject") -> list[Row]:
+    rows = [{"work": f"A step of {each.rows} utterances"} | each.step_count("host_syncs") for each in (few, full)]
+    return [*rows, {"work": "A generated step"} | few.both(few.generation_syncs)]
+
+
 def _agreement(subject: "Subject", few: "Subject") -> Row:
     stock, ours = subject.both(subject.step).values()
     loss, *gradients = (_difference(mine, theirs) for mine, theirs in zip(ours, stock, strict=True))
     is_same = torch.equal(*few.both(lambda: few.generate(4, temperature=0.0)).values())
-    return {"loss": loss, "gradient": max(gradients), "codes": "the same" if is_same else "OTHER"}
+    row = {"loss": loss, "gradient": max(gradients), "codes": "the same" if is_same else "OTHER"}
+    return row | {"bytes_allocated": subject.step_count("bytes_allocated")}
 
 
 def _shares(what: str, here: Pair[int], real: Pair[int]) -> Row:
@@ -105,7 +106,7 @@ class Subject:
     """One model and one batch, and the things that are measured on them."""
 
     def __init__(self, folder: Path, shape: Shape, device: torch.device) -> None:
-        self._folder, self._device = folder, device
+        self._folder, self._device, self.rows = folder, device, shape.rows
         config = single_turn.recipe_at(folder, width=shape.width, layers=shape.layers).model
         config.run_val_inference = False  # Stock would download NVIDIA's models.
         torch.manual_seed(0)
@@ -135,8 +136,13 @@ class Subject:
         loss.backward()
         return [loss.detach(), *(weight.grad for weight in self.model.parameters() if weight.grad is not None)]
 
-    def step_counts(self) -> Pair[Counts]:
+    @functools.cached_property
+    def _step_counts(self) -> Pair[Counts]:
         return self.both(lambda: count(self.step))
+
+    def step_count(self, field: str) -> Pair[int]:
+        """One field of a step's `Counts`."""
+        return {who: getattr(counts, field) for who, counts in self._step_counts.items()}
 
     def generate(self, steps: int, **options: Any) -> Tensor:
         options |= _GENERATION | {"use_local_transformer_for_inference": True}
@@ -157,13 +163,12 @@ class Subject:
         return count(step).flops
 
     def work(self) -> dict[str, Pair[int]]:
-        steps = self.step_counts()
+        """The counts that grow with the model's width."""
+        allocated = self.step_count("bytes_allocated")
         gradients = sum(weight.grad.nbytes for weight in self.model.parameters() if weight.grad is not None)
         return {
-            "Bytes allocated in a step, besides the gradients": {
-                who: step.bytes_allocated - gradients for who, step in steps.items()
-            },
-            "FLOPs in a step": {who: step.flops for who, step in steps.items()},
+            "Bytes allocated in a step, besides the gradients": {who: n - gradients for who, n in allocated.items()},
+            "FLOPs in a step": self.step_count("flops"),
             "FLOPs in a generated step": self.both(self.generation_flops),
         }
 
@@ -183,7 +188,7 @@ class Subject:
 def work_at(folder: Path, shape: Shape, device: torch.device) -> dict[str, Pair[int]]:
     """`Subject.work` at any width. Each count is a quadratic in the width, so three narrow models fix it."""
     counted = {width: Subject(folder, replace(shape, width=width), device).work() for width in _NARROW_WIDTHS}
-    # Lagrange's weights.
+    # Lagrange interpolation, in exact fractions.
     weights = {
         width: math.prod(Fraction(shape.width - other, width - other) for other in counted if other != width)
         for width in counted

@@ -16,12 +16,12 @@ from nemo_ext.tts.lean.steps import skip_comparison
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 
 BUDGET = "30GiB"
-_LARGE = 200_000  # Elements.
+_LARGE = 200_000  # elements
 _FRAMES, _CONTEXT_FRAMES = 130, 108  # 6 s and 5 s at 21.5 Hz.
-_MEAN_ROWS = 34  # About 4,400 of the decoder's slots, which is the mean of NVIDIA's recipe.
+_MEAN_ROWS = 34  # About 4,400 positions in the decoder, which is the mean of NVIDIA's recipe.
 COLUMNS = {
     "Batch at the real size": "{batch}",
-    "Decoder slots": "{slots:,}",
+    "Decoder positions": "{slots:,}",
     "Kept, GiB": "{without_recomputing:GiB}",
     f"With `activation_budget: {BUDGET}`": "{under_budget:GiB}",
 }

@@ -1,6 +1,6 @@
 """Time the packed encoder against stock's on a FastConformer, count what each keeps, and model an H100.
 
-The contenders share their weights and take turns on the same batch. Each ratio is a median with its quartiles.
+The contenders have the same weights, and take turns on the same batch. Each ratio is a median with its quartiles.
 """
 
 import argparse
@@ -9,7 +9,7 @@ from nemo_ext.cli.arguments import positive
 from nemo_ext.cli.bench import harness
 from nemo_ext.errors import InputError
 
-# The further contenders, with the parts that they take part in.
+# The contenders besides stock and ours, and the work that each is timed on.
 CONTENDERS = {
     "recompute": ("training",),
     "sdpa": ("training", "inference"),

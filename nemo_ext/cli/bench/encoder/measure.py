@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 from nemo_ext.cli.bench.encoder import models, sortformer
 from nemo_ext.cli.bench.encoder.models import Batch, infer, noise_batch, packed_encoder, stock_encoder, train_step
+from nemo_ext.cli.bench.harness import warm_allocator
 from nemo_ext.cli.measuring.memory import compare_peaks, peak_extra_bytes, summarize_bytes
-from nemo_ext.cli.measuring.report import Report, Row
+from nemo_ext.cli.measuring.report import COMPARISON, Report, Row
 from nemo_ext.cli.measuring.tally import MATRIX_PRODUCTS, Tally
 from nemo_ext.cli.measuring.timing import compare
 from nemo_ext.ops.activation_budget import free_bytes
@@ -24,34 +25,26 @@ from nemo_ext.ops.activation_budget import free_bytes
 _FEW_LAYERS = 2  # for the parts with large batches
 _SCALING_SECONDS = (6.0, 3.2, 9.1, 4.4)
 _LOCAL_ATTENTION: dict[str, Any] = {"self_attention_model": "rel_pos_local_attn", "att_context_size": [128, 128]}
-_HOST_ROUNDS = 8  # for each of --rounds
+_HOST_ROUNDS = 8  # for each of --rounds, since the host's steps are short and noisy
 
 _TIMINGS = {
     "Work": "{work}",
     "Batch": "{batch}",
-    "Seconds": "{seconds[stock].median:.3f} → {seconds[ours].median:.3f}",
-    "Speed-up": "{speed_up[ours]:×}",
+    **COMPARISON,
     "Ours with `recompute`": "{speed_up[recompute]:×}",
     "Our matrix products alone": "{speed_up[limit]:×}",
     "Stock with `use_pytorch_sdpa`": "{speed_up[sdpa]:×}",
     "Stock with `torch.compile`": "{speed_up[compile]:×}",
 }
 _SCALING = "Ten times the rows take {time:×} as long to train, and {memory} the peak memory (layers: {layers})."
-_LONG = {
-    "Minutes": "{minutes:g}",
-    "Stock, s": "{seconds[stock].median:s}",
-    "Ours, s": "{seconds[ours].median:s}",
-    "Speed-up": "{speed_up[ours]:×}",
-    "Stock's peak, MiB": "{peak_bytes[stock]:MiB}",
-    "Our peak, MiB": "{peak_bytes[ours]:MiB}",
-    "Note": "{note}",
-}
+# Stock may be absent, so the peak has no share.
+_LONG = {"Minutes": "{minutes:g}", **COMPARISON, "Peak, MiB": "{peak_bytes:MiB}", "Note": "{note}"}
 _COUNTS = {
     "Batch": "{batch}",
-    "GFLOP": "{flops[stock]:giga} → {flops[ours]:giga}",
-    "Kept, MiB": "{kept_bytes[stock]:MiB} → {kept_bytes[ours]:MiB} ({kept_share[ours]:.3f})",
+    "GFLOP": "{flops:giga}",
+    **COMPARISON,
     "GFLOP with `recompute`": "{flops[recompute]:giga}",
-    "Kept with `recompute`": "{kept_bytes[recompute]:MiB} ({kept_share[recompute]:.3f})",
+    "Kept with `recompute`": "{kept_bytes[recompute]:MiB} ({kept_share[recompute]:#.2g})",
 }
 
 
@@ -59,16 +52,19 @@ def measure(args: Namespace, report: Report) -> None:
     all_layers = models.MODELS[args.model].layers
     args.layers = args.layers or all_layers
     few_layers, model = min(args.layers, _FEW_LAYERS), f"`{args.model}`, {args.layers} of {all_layers} layers"
+    time_scaling = _scaling(args, few_layers) if "scaling" in args.parts else None
+    time_long_audio = _long_audio(args, few_layers) if "long" in args.parts else None
+    warm_allocator(report)
     if args.parts & {"training", "inference"}:
         precision = "bfloat16 autocast" if args.device.type == "cuda" else "float32"
         report.say(f"{model}, {precision}, {args.rounds} rounds.")
         with typecheck.disable_checks():  # for every contender, since they stop `torch.compile`
             report.table("timings", _TIMINGS, _timings(args))
-    if "scaling" in args.parts:
-        report.sentence("scaling", _SCALING, _scaling(args, few_layers))
-    if "long" in args.parts:
+    if time_scaling:
+        report.sentence("scaling", _SCALING, time_scaling())
+    if time_long_audio:
         report.say(f"`{args.model}`, {few_layers} layers with local attention, inference, {args.rounds} rounds.")
-        report.table("long", _LONG, _long_audio(args, few_layers))
+        report.table("long", _LONG, time_long_audio())
     if "sortformer" in args.parts:
         report.sentence("sortformer", sortformer.SENTENCE, sortformer.measure(args.layers, args.rounds, args.device))
     if "counts" in args.parts:
@@ -96,10 +92,16 @@ def _timings(args: Namespace) -> Iterator[Row]:
             if work == "training" and "recompute" in args.parts:
                 steps["recompute"] = partial(step, packed_encoder(*which, recompute=True), batch)
             if work == "training" and "limit" in args.parts:
-                with _MatrixProducts() as products:
-                    steps["ours"]()
-                steps["limit"] = products.repeat
+                steps["limit"] = matrix_products_of(steps["ours"])
             yield {"work": work, "batch": name} | compare(steps, args.device, rounds=args.rounds, warmup=1)
+
+
+def matrix_products_of(step: Callable[[], object]) -> Callable[[], None]:
+    """Work that repeats the step's matrix products and nothing else, which no fusion of the rest could beat."""
+    step()  # A first call has other products too, as it checks the module and its kernels.
+    with _MatrixProducts() as products:
+        step()
+    return products.repeat
 
 
 class _MatrixProducts(TorchDispatchMode):
@@ -124,29 +126,34 @@ class _MatrixProducts(TorchDispatchMode):
             self._calls[shapes]()
 
 
-def _scaling(args: Namespace, layers: int) -> Row:
+def _scaling(args: Namespace, layers: int) -> Callable[[], Row]:
+    """Measures the peaks now, and returns a function that adds the times."""
     encoder = packed_encoder(args.model, layers, args.device)
     batches = {"one": _SCALING_SECONDS, "ten": 10 * _SCALING_SECONDS}
     steps = {name: partial(train_step, encoder, noise_batch(rows, args.device)) for name, rows in batches.items()}
-    time = compare(steps, args.device, rounds=args.rounds, warmup=1, baseline="one")["time_ratio"]["ten"]
+    steps["one"]()  # loads the kernels
     one, ten = (peak_extra_bytes(step, args.device) for step in steps.values())
     memory = f"{ten / one:.1f}×" if one and ten else "an unknown multiple of"
-    return {"layers": layers, "time": time, "memory": memory, "peak_bytes": {"one": one, "ten": ten}}
+    row = {"layers": layers, "memory": memory, "peak_bytes": {"one": one, "ten": ten}}
+    timed = partial(compare, steps, args.device, rounds=args.rounds, warmup=1, baseline="one")
+    return lambda: row | {"time": timed()["time_ratio"]["ten"]}
 
 
-def _long_audio(args: Namespace, layers: int) -> Iterator[Row]:
-    """A tenth of a recording, and then all of it. Measuring the peaks is also the warm-up."""
-    which = (args.model, layers, args.device)
+def _long_audio(args: Namespace, layers: int) -> Callable[[], Iterator[Row]]:
+    """A tenth of a recording, and then all of it. Measures the peaks now, and returns a function that adds times."""
+    which, cases = (args.model, layers, args.device), []
     encoders = {"stock": stock_encoder(*which, **_LOCAL_ATTENTION), "ours": packed_encoder(*which, **_LOCAL_ATTENTION)}
     infer(encoders["ours"], noise_batch([1.0], args.device))  # loads the kernels
     for minutes in (args.minutes / 10, args.minutes):
         batch = noise_batch([60 * minutes], args.device)
         steps = {name: partial(infer, encoder, batch) for name, encoder in encoders.items()}
-        row = {"minutes": minutes, "note": None if "stock" in steps else "stock would not fit in memory"}
         peaks = compare_peaks(steps, args.device)
-        yield row | peaks | compare(steps, args.device, rounds=args.rounds, warmup=0)
-        if 10 * (peaks["peak_bytes"].get("stock") or 0) > free_bytes(args.device):
+        note = None if "stock" in steps else "stock might not fit in memory"
+        cases.append(({"minutes": minutes, "note": note} | peaks, steps))
+        # Twice the tenfold peak, since stock's masks grow with the square of the length and a warm heap fragments.
+        if 20 * (peaks["peak_bytes"].get("stock") or 0) > free_bytes(args.device):
             del encoders["stock"]
+    return lambda: (row | compare(steps, args.device, rounds=args.rounds, warmup=1) for row, steps in cases)
 
 
 def _counts(model: str, layers: int) -> Iterator[Row]:

@@ -12,14 +12,13 @@ from torch import Tensor
 from nemo_ext.cli.bench.encoder.models import FAST_CONFORMER_LARGE, SECONDS
 from nemo_ext.cli.measuring.memory import summarize_bytes
 from nemo_ext.cli.measuring.report import Row
-from nemo_ext.cli.measuring.tally import Tally
+from nemo_ext.cli.measuring.tally import bytes_kept
 from nemo_ext.cli.measuring.timing import compare
 from nemo_ext.switch.accelerate import accelerate
 
 SENTENCE = (
-    "Sortformer's step takes {seconds[stock].median:s} → {seconds[ours].median:s} s, {speed_up[ours]:×} as fast, and "
-    "keeps {kept_bytes[stock]:MiB} → {kept_bytes[ours]:MiB} MiB ({kept_share[ours]:.2f}). Layers in each encoder: "
-    "{layers}; rounds: {rounds}."
+    "Sortformer's step takes {seconds:s} s, {speed_up[ours]:×} as fast, and keeps {kept_bytes:MiB} MiB "
+    "({kept_share[ours]:.2f}). Layers in each encoder: {layers}; rounds: {rounds}."
 )
 _MODULES = "nemo.collections.asr.modules."
 _SAMPLE_RATE, _SAMPLES_PER_FRAME, _SPEAKERS, _HEAD_WIDTH = 16_000, 1280, 4, 192
@@ -30,7 +29,7 @@ def measure(layers: int, rounds: int, device: torch.device) -> Row:
     batch = _noise_batch(SECONDS["ragged"], device)
     steps = {name: partial(_step, model, model.setup_optimization()[0], batch) for name, model in models.items()}
     timings = compare(steps, device, rounds=rounds, warmup=1)
-    kept = {name: _bytes_kept(model, batch) for name, model in models.items()}
+    kept = {name: bytes_kept(partial(_loss, model, batch)) for name, model in models.items()}
     return {"layers": layers, "rounds": rounds} | timings | summarize_bytes("kept", kept)
 
 
@@ -81,9 +80,3 @@ def _step(model: SortformerEncLabelModel, optimizer: torch.optim.Optimizer, batc
     _loss(model, batch).backward()
     optimizer.step()
     optimizer.zero_grad()
-
-
-def _bytes_kept(model: SortformerEncLabelModel, batch: list[Tensor]) -> int:
-    with Tally() as tally:
-        _graph = _loss(model, batch)
-        return tally.bytes_alive()

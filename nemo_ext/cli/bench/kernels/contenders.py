@@ -43,7 +43,7 @@ def tts_recipe(n_fft: int) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Pair:
-    """`compilable` is the part of the baseline that `torch.compile` accepts."""
+    """The same work done both ways. `compilable` is the part of the baseline that `torch.compile` accepts."""
 
     baseline: Step
     ours: Step
@@ -60,6 +60,8 @@ def noise_batch(
 
 
 class AgainstStock:
+    """Builds each `Pair`, with stock NeMo's module as the baseline."""
+
     name = "stock NeMo"
 
     def __init__(self, device: torch.device, backend: str) -> None:

@@ -1,6 +1,10 @@
 """The parts of `nemo-ext bench kernels`. Where NeMo is missing, our torch path stands in for stock."""
 
+import os
 import random
+import subprocess
+import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_ext.cli.bench.harness import warm_allocator
 from nemo_ext.cli.bench.kernels.contenders import ASR_RECIPE, AgainstStock, Pair, contenders, noise_batch, tts_recipe
-from nemo_ext.cli.bench.kernels.first_call import first_call_seconds
 from nemo_ext.cli.measuring.memory import compare_peaks
-from nemo_ext.cli.measuring.report import Report, Row
+from nemo_ext.cli.measuring.report import COMPARISON, Report, Row
 from nemo_ext.cli.measuring.tally import count_on_meta
-from nemo_ext.cli.measuring.timing import compare
+from nemo_ext.cli.measuring.timing import compare, seconds_of
 from nemo_ext.ops.backend import NATIVE_BACKENDS
 
 _WARMUP = 2
@@ -31,14 +35,9 @@ _MASK_MODES: dict[str, dict[str, Any]] = {
     "with rate, probability and warp": {"time_mask_rate": 0.04, "probability": 0.8, "time_warp": 40},
 }
 
-_TIMINGS = {
-    "Work": "{work}",
-    "Peer, if not the baseline": "{peer}",
-    "ms": "{seconds[stock].median:ms} → {seconds[ours].median:ms}",
-    "Speed-up": "{speed_up[ours]:×}",
-}
+_TIMINGS = {"Work": "{work}", "Peer, if not the baseline": "{peer}", **COMPARISON}
 _SCALING = "Ten times the audio takes {time_ratio[long]:×} as long."
-_MEMORY = "The front end's peak memory, with its output, is {peak_bytes[stock]:MiB} → {peak_bytes[ours]:MiB} MiB."
+_MEMORY = "The front end's peak memory, with its output, is {peak_bytes:MiB} MiB."
 _FIRST_CALL = "The first call takes {cold:.1f} s with a cold kernel cache, and {warm:.1f} s with a warm one."
 _COUNTS = {
     "Counted for a GPU, 32 × 16 s": "{work}",
@@ -53,17 +52,18 @@ def measure(args: Namespace, report: Report) -> None:
     matchup = contenders(args.device, NATIVE_BACKENDS[args.device.type])
     front_end, batch_of = matchup.front_end(ASR_RECIPE, False), partial(noise_batch, args.device, rows=args.rows)
     report.say(f"Baseline: {matchup.name}. Batch: {args.rows} × 16 s, 80 mels.")
+    if "memory" in args.parts:
+        calls = _calls(front_end, batch_of())
+        calls["ours"]()  # loads the kernels
+        report.sentence("memory", _MEMORY, compare_peaks(calls, args.device))
+    warm_allocator(report)
     report.table("timings", _TIMINGS, _timings(matchup, args))
     if "scaling" in args.parts:
         calls = {"long": partial(front_end.ours, *batch_of(seconds=160)), "short": partial(front_end.ours, *batch_of())}
         timings = compare(calls, args.device, rounds=args.rounds, warmup=_WARMUP, baseline="short")
         report.sentence("scaling", _SCALING, timings)
-    if "memory" in args.parts:
-        calls = _calls(front_end, batch_of())
-        calls["ours"]()  # loads the kernels
-        report.sentence("memory", _MEMORY, compare_peaks(calls, args.device))
     if "first-call" in args.parts:
-        report.sentence("first_call", _FIRST_CALL, first_call_seconds(args.device))
+        report.sentence("first_call", _FIRST_CALL, _first_call_seconds(args.device))
     if "launches" in args.parts:
         report.table("counts", _COUNTS, list(count_steps()))
 
@@ -143,6 +143,24 @@ def _training_steps(encoder: dict[str, int], audio: Tensor, lengths: Tensor) -> 
         for name, model in (("stock", stock), ("ours", accelerate(ours)))
     }
     return f"Training step, {stock.num_weights / 1e6:.1f} M Conformer, {len(audio)} × 16 s", calls
+
+
+def _first_call_seconds(device: torch.device) -> dict[str, float]:
+    """In a new process, with the kernel caches cold and then warm."""
+    command = [sys.executable, "-c", f"from {__name__} import print_first_call; print_first_call('{device}')"]
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+        return {
+            state: float(subprocess.run(command, env=environment, capture_output=True, check=True).stdout.split()[-1])
+            for state in ("cold", "warm")
+        }
+
+
+def print_first_call(device: str) -> None:
+    """The seconds of the first front end and SpecAugment calls together. Importing NeMo is not counted."""
+    matchup, batch = contenders(torch.device(device), "auto"), noise_batch(torch.device(device), rows=4)
+    front_end, masks = matchup.front_end(ASR_RECIPE, True), matchup.spec_augment(stock_legacy=False, our_legacy=False)
+    print(seconds_of(lambda: masks.ours(*front_end.ours(*batch)), device))
 
 
 def count_steps() -> Iterator[Row]:

@@ -24,4 +24,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require(0 < args.scale <= 100, "--scale", args.scale, "a number above 0 and at most 100")
-    harness.run(__name__, args, import_nemo=False, warm_allocator=False)
+    harness.run(__name__, args, import_nemo=False)

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
 from nemo_ext.cli.bench.offload.measure import MIB, stand_in
 from nemo_ext.cli.measuring.report import Row
 from nemo_ext.cli.measuring.timing import Spread
-from nemo_ext.cli.measuring.trainer import loader_of
+from nemo_ext.cli.measuring.trainer import Stopwatch, loader_of
 from nemo_ext.cli.toys.tts_models import random_codes_batch, tiny_recipe, write_models
-from nemo_ext.ops.devices import now
 from nemo_ext.quiet_nemo import quietly
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
 from nemo_ext.tts.options import MULTI_TURN
@@ -31,43 +31,32 @@ COLUMNS = {
 }
 
 
-class _Stopwatch(Callback):
-    """Times the gaps between training batches, each of which holds one whole validation pass."""
-
-    def __init__(self, models: list[torch.nn.Module]) -> None:
-        self.gaps: list[float] = []
-        self.weight_bytes = 0
-        self._models = torch.nn.ModuleList(models)
-        self._batch_ended: float | None = None
-
-    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self._batch_ended is not None:
-            self.gaps.append(now(trainer.strategy.root_device) - self._batch_ended)
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self.weight_bytes = sum(weight.nbytes for weight in self._models.parameters() if not weight.is_cpu)
-        torch.manual_seed(0)  # Every pass generates the same speech, and so does the same work.
-        self._batch_ended = now(trainer.strategy.root_device)
-
-
 def measure(placed_trainer: Callable[..., Trainer], *, rounds: int, scale: float = 1.0) -> list[Row]:
     """Time `rounds` passes of each class, after one to warm up. `placed_trainer` makes a Trainer on the device."""
-    passes = []
     with tempfile.TemporaryDirectory() as name, quietly():
-        folder = Path(name)
         torch.manual_seed(0)
-        write_models(folder)
-        for label, kind in (("stock", EasyMagpieTTSModel), ("nemo_ext", OffloadedEasyMagpieTTSModel)):
-            model, auxiliary = _weighted_model(kind, folder, scale)
-            stopwatch = _Stopwatch([model, *auxiliary])
-            trainer = placed_trainer(callbacks=[stopwatch], default_root_dir=folder, val_check_interval=1)
+        write_models(folder := Path(name))
+
+        def time_passes(kind: type) -> Row:
+            model, auxiliary = _model_with_idle_weights(kind, folder, scale)
+            every_model, row = torch.nn.ModuleList([model, *auxiliary]), {}
+
+            def after_step(*_: Any) -> None:
+                row["weight_bytes"] = sum(weight.nbytes for weight in every_model.parameters() if not weight.is_cpu)
+                torch.manual_seed(0)  # Every pass generates the same speech, and so does the same work.
+
+            # Each gap between training batches holds one whole validation pass, with its moves.
+            gaps = Stopwatch("on_train_batch_end", "on_train_batch_start")
+            callbacks = [LambdaCallback(on_train_batch_end=after_step), gaps]
+            trainer = placed_trainer(callbacks=callbacks, default_root_dir=folder, val_check_interval=1)
             trainer.fit(model, loader_of([random_codes_batch()] * (rounds + 2)), loader_of([random_codes_batch()]))
-            seconds = Spread.of(stopwatch.gaps[1:])
-            passes.append({"name": label, "seconds": seconds, "weight_bytes": stopwatch.weight_bytes})
-    return passes
+            return row | {"seconds": Spread.of(gaps.seconds[1:])}
+
+        kinds = {"stock": EasyMagpieTTSModel, "nemo_ext": OffloadedEasyMagpieTTSModel}
+        return [{"name": label} | time_passes(kind) for label, kind in kinds.items()]
 
 
-def _weighted_model(kind: Any, folder: Path, scale: float) -> tuple[Any, list[torch.nn.Module]]:
+def _model_with_idle_weights(kind: Any, folder: Path, scale: float) -> tuple[Any, list[torch.nn.Module]]:
     config = tiny_recipe(folder).model
     for key in ("target", "train_ds", "validation_ds", *MULTI_TURN):
         del config[key]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from nemo_ext.cli.bench.harness import is_installed
+from nemo_ext.cli.bench.harness import is_installed, warm_allocator
 from nemo_ext.cli.measuring.report import Report, Row
 from nemo_ext.cli.measuring.timing import Spread, one_thread, summarize, take_turns
 from nemo_ext.ops.devices import now
@@ -29,7 +29,7 @@ _COLUMNS = {
     "Hand-over": "{hand_over}",
     "Step": "{step}",
     "Step alone, ms": "{seconds[alone].median:ms}",
-    "With the loader, ms": "{seconds[stock].median:ms} → {seconds[ours].median:ms}",
+    "With the loader, ms": "{seconds:ms}",
     "Time ratio": "{time_ratio[ours]:.2f}",
     "Wait hidden": "{hidden:.0%}",
 }
@@ -40,6 +40,7 @@ Step = Callable[[Any], object]
 def measure(args: Namespace, report: Report) -> None:
     if not is_installed("nemo"):
         report.say("NeMo is not installed, so its loader is left out.")
+    warm_allocator(report)
     report.table("timings", _COLUMNS, _cases(args))
 
 
@@ -144,7 +145,7 @@ def _loader(batches: int, payload_bytes: int, device: torch.device) -> DataLoade
 
 
 def _step_as_long_as_the_wait(loader: DataLoader, make_step: Callable[[float], Step], device: torch.device) -> Step:
-    """The workers get ahead during a step, which changes the wait. So the step is adjusted a few times."""
+    """A step that takes half of each iteration. A step lets the workers get ahead, so this takes a few tries."""
     seconds = _seconds_a_batch(_Copied(loader, device), lambda _: None, device)
     for _ in range(_CALIBRATIONS):
         step = make_step(seconds)

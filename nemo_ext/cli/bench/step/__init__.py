@@ -1,6 +1,6 @@
 """Model a whole training step of Parakeet TDT 0.6B on an H100, from the front end to the optimizer. It needs no GPU.
 
-Device times come from each launch's bytes and FLOPs. Host times are this CPU's, on tensors too small to count.
+Device times come from each launch's bytes and FLOPs. Host times are measured on this CPU, with tiny tensors.
 """
 
 import argparse
@@ -19,4 +19,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not harness.is_installed("triton"):
         raise InputError("the model traces our Triton kernels; pip install triton.")
-    harness.run(__name__, args, warm_allocator=False)
+    harness.run(__name__, args)

@@ -8,7 +8,6 @@ from unittest import mock
 
 import torch
 from nemo.collections.asr import modules
-from nemo.collections.asr.losses.rnnt import RNNTLoss
 from nemo.collections.asr.parts.numba.rnnt_loss.rnnt_pytorch import certify_inputs
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from nemo_ext.attributes import overridden
 from nemo_ext.cli.bench.encoder import h100
 from nemo_ext.cli.bench.encoder.models import GPU_SECONDS, frames_of, stock_encoder
 from nemo_ext.cli.bench.kernels.contenders import ASR_RECIPE, MASK_RECIPE
-from nemo_ext.cli.bench.transducer.work import DURATIONS, FRAMES_A_SECOND, SIGMA, TOKENS_A_SECOND
+from nemo_ext.cli.bench.transducer.work import DURATIONS, FRAMES_A_SECOND, TOKENS_A_SECOND, stock_joint
 from nemo_ext.cli.measuring import gpu_model
 from nemo_ext.cli.measuring.gpu_model import Costs
 from nemo_ext.cli.measuring.report import Report
@@ -26,14 +25,14 @@ from nemo_ext.ops.transducer.function import cells_that_matter
 from nemo_ext.replacements import BY_FEATURE
 from nemo_ext.switch.optimizer import fused_updates
 
-_MODEL, _BATCH, _SUB_BATCH, _LSTM_LAYERS = "0.6b", "16 ragged", 4, 2
+_MODEL, _BATCH, _LSTM_LAYERS = "0.6b", "16 ragged", 2
 _COLUMNS = {"Part": "{part}", **gpu_model.COLUMNS, "Syncs": "{stock[host_syncs]:.0f} → {ours[host_syncs]:.0f}"}
 
 Step = Callable[[], object]
 
 
 class _Sizes(NamedTuple):
-    """`new` makes a float32 tensor of a shape."""
+    """A batch and a model's widths. `new` makes a float32 tensor of a shape, with or without values."""
 
     seconds: Sequence[float]
     sample_rate: int
@@ -48,6 +47,7 @@ class _Sizes(NamedTuple):
         return torch.tensor([max(round(each * rate), 1) for each in self.seconds])
 
     def joint_values(self) -> int:
+        """How many values our joint's tiles hold in all."""
         cells = int((self.lengths(FRAMES_A_SECOND) * (self.lengths(TOKENS_A_SECOND) + 1)).sum())
         return cells * (self.vocabulary + 1 + len(DURATIONS) + 2 * self.width)
 
@@ -124,13 +124,8 @@ def _prediction_network(sizes: _Sizes, is_ours: bool) -> Step:
 
 
 def _stock_joint(sizes: _Sizes) -> Any:
-    widths = {"encoder_hidden": sizes.encoder_width, "pred_hidden": sizes.width, "joint_hidden": sizes.width}
-    options = {"log_softmax": False, "fuse_loss_wer": True, "fused_batch_size": _SUB_BATCH}  # as on CUDA
-    joint = modules.RNNTJoint(
-        widths | {"activation": "relu", "dropout": 0.2}, sizes.vocabulary, len(DURATIONS), **options
-    )
-    joint.set_loss(RNNTLoss(sizes.vocabulary, loss_name="tdt", loss_kwargs={"durations": DURATIONS, "sigma": SIGMA}))
-    joint.set_wer(torch.nn.Identity())
+    # On CUDA, stock's loss takes the logits unnormalized.
+    joint = stock_joint(sizes.encoder_width, sizes.width, sizes.vocabulary, is_tdt=True, log_softmax=False)
     joint.load_state_dict({name: sizes.new(*each.shape) for name, each in joint.named_parameters()}, assign=True)
     return joint
 
@@ -141,11 +136,9 @@ def _joint(sizes: _Sizes, is_ours: bool) -> Step:
     frames, tokens = sizes.lengths(FRAMES_A_SECOND), sizes.lengths(TOKENS_A_SECOND)
     encoded = sizes.new(len(frames), sizes.encoder_width, int(frames.max())).requires_grad_()
     decoded = sizes.new(len(frames), sizes.width, int(tokens.max()) + 1).bfloat16().requires_grad_()
+    transcripts = torch.zeros(len(tokens), int(tokens.max()), dtype=torch.int64)
     batch = {"encoder_outputs": encoded, "decoder_outputs": decoded, "encoder_lengths": frames}
-    batch |= {
-        "transcripts": torch.zeros(len(tokens), int(tokens.max()), dtype=torch.int64),
-        "transcript_lengths": tokens,
-    }
+    batch |= {"transcripts": transcripts, "transcript_lengths": tokens}
     leaves = [encoded, decoded, *joint.parameters()]
     tile = function.TILE_VALUES["other"] * sizes.joint_values() // _REAL.joint_values()
     if not is_ours:
@@ -191,7 +184,7 @@ class _StockTdtLoss(torch.autograd.Function):
 
 
 def _optimizer(sizes: _Sizes, is_ours: bool, layers: int) -> Step:
-    """On CUDA, stock's is torch's `foreach`."""
+    """Stock's is torch's `foreach` AdamW, the default on CUDA. Ours is torch's fused one."""
     encoder = stock_encoder(_MODEL, 1, torch.device("cpu"))
     parts = encoder.pre_encode, *[encoder.layers[0]] * layers, _decoder(_REAL), _stock_joint(_REAL)
     shapes = [weight.shape if sizes is _REAL else (1,) for part in parts for weight in part.parameters()]
@@ -200,10 +193,10 @@ def _optimizer(sizes: _Sizes, is_ours: bool, layers: int) -> Step:
         weight.grad = torch.zeros_like(weight)
     if not is_ours:
         return torch.optim.AdamW(weights, foreach=True).step
-    if sizes is _REAL:  # The switch fuses only tensors that hold values.
+    if sizes is _REAL:  # The switch would refuse fake tensors, so ask torch directly.
         return torch.optim.AdamW(weights, fused=True).step
     optimizer = torch.optim.AdamW(weights)
-    # The optimizer holds the context, which would end if it were collected.
+    # The host also pays for the switch's wrapper. The optimizer holds the context, which would end if collected.
     optimizer.fused_updates = context = fused_updates(optimizer)  # type: ignore[attr-defined]
     context.__enter__()
     return optimizer.step

@@ -36,4 +36,4 @@ def run(args: argparse.Namespace) -> None:
         all(0.25 <= each <= 3600 for each in args.seconds), "--seconds", args.seconds, "durations from 0.25 to 3600"
     )
     require(bool(_PARTS.keys() - {"peer", *args.skip}), "--skip", args.skip, "fewer parts, so that something runs")
-    harness.run(__name__, args, warm_allocator=False)
+    harness.run(__name__, args)

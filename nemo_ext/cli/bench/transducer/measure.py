@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from nemo_ext.cli.bench.harness import warm_allocator
 from nemo_ext.cli.bench.transducer.work import Shape, Work
 from nemo_ext.cli.measuring.memory import compare_peaks, peak_extra_bytes
 from nemo_ext.cli.measuring.report import Report, Row
-from nemo_ext.cli.measuring.timing import compare, keep_allocator_warm
+from nemo_ext.cli.measuring.timing import compare
 
 _LONG_BATCH = Shape(is_tdt=True, vocabulary=8192, seconds=[20.0] * 16)
 _FITTED_LOSS, _MOST_STEPS = 0.2, 40
@@ -18,16 +19,17 @@ _PEAK = (
     "On {rows} × {seconds:g} s ({work}) our peak is {peak_bytes:MiB} MiB. One float32 copy of the logits would take "
     "{logits_bytes:MiB} MiB."
 )
-# `stock` is its joint with the loss free of charge, `numba` has its own loss, and `peer` has transformers'.
+# Three contenders run stock's joint: `stock` with a loss that costs nothing, `numba` with NeMo's own loss, and `peer`
+# with that of transformers. All ratios are over ours.
 COLUMNS = {
     "Work": "{work}",
-    "ms": "{seconds[stock].median:ms} → {seconds[ours].median:ms}",
+    "ms": "{seconds:ms}",
     "Speed-up": "{time_ratio[stock]:×}",
     "Over stock's numba loss": "{time_ratio[numba]:×}",
     "Over transformers' loss": "{time_ratio[peer]:×}",
     "Over three dense products": "{time_ratio[products]:×}",
-    "Kept, MiB": "{kept_bytes[stock]:MiB} → {kept_bytes[ours]:MiB}",
-    "Peak, MiB": "{peak_bytes[stock]:MiB} → {peak_bytes[ours]:MiB}",
+    "Kept, MiB": "{kept_bytes:MiB}",
+    "Peak, MiB": "{peak_bytes:MiB}",
     "Peak with the numba loss": "{peak_bytes[numba]:MiB}",
     "Cells in backward": "{share_of_cells:.0%}",
     "Did not run": "{failures}",
@@ -37,9 +39,9 @@ COLUMNS = {
 def measure(args: Namespace, report: Report) -> None:
     on_gpu = args.device.type == "cuda"
     args.rounds = args.rounds or (10 if on_gpu else 1)
-    if "peak" not in args.skip:  # first, while the allocator has nothing to reuse
+    if "peak" not in args.skip:
         report.sentence("peak", _PEAK, _long_batch(args.device))
-    keep_allocator_warm()
+    warm_allocator(report)
     rows = ", ".join(f"{each:g}" for each in args.seconds)
     report.say(f"{'Bfloat16' if on_gpu else 'Float32'}; rows of {rows} s; rounds: {args.rounds}.")
     report.table("timings", COLUMNS, _timings(args))
@@ -76,6 +78,7 @@ def _compare(work: Work, peers: dict[str, Callable[[], Tensor]], rounds: int, *,
     if with_products:
         row |= compare_peaks(steps, work.device) if on_gpu else {}
         steps["products"] = work.dense_products()
+        steps["products"]()  # Its warm-up, since it has no bytes to count.
     return row | compare(steps, work.device, rounds=rounds, warmup=2 if on_gpu else 0, baseline="ours")
 
 

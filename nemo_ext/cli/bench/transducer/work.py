@@ -12,14 +12,26 @@ from torch import Tensor
 
 from nemo_ext.asr.transducer_joint import FusedTransducerJoint
 from nemo_ext.attributes import overridden
-from nemo_ext.cli.measuring.tally import SavedTensors
+from nemo_ext.ops.backend import NATIVE_BACKENDS
 from nemo_ext.ops.transducer.function import JointAndLoss
 from nemo_ext.switch.free_loss import free_loss
+from nemo_ext.switch.timing.saved_tensors import SavedTensors
 
 FRAMES_A_SECOND, TOKENS_A_SECOND = 12.5, 4
 DURATIONS, SIGMA = [0, 1, 2, 3, 4], 0.02
-_WIDTH, _SUB_BATCH = 640, 4
-_PRODUCT_ROWS = 2048
+_WIDTH = 640
+_PRODUCT_ROWS = 2048  # of a tile on a CPU, where all the logits at once would not fit
+
+
+def stock_joint(encoder_width: int, width: int, vocabulary: int, *, is_tdt: bool, **options: Any) -> RNNTJoint:
+    """The joint of NeMo's FastConformer recipes, which computes its loss in sub-batches of 4."""
+    sizes = {"encoder_hidden": encoder_width, "pred_hidden": width, "joint_hidden": width}
+    jointnet, extra_outputs = sizes | {"activation": "relu", "dropout": 0.2}, len(DURATIONS) if is_tdt else 0
+    joint = RNNTJoint(jointnet, vocabulary, extra_outputs, fuse_loss_wer=True, fused_batch_size=4, **options)
+    tdt = {"loss_name": "tdt", "loss_kwargs": {"durations": DURATIONS, "sigma": SIGMA}} if is_tdt else {}
+    joint.set_loss(RNNTLoss(vocabulary, **tdt))
+    joint.set_wer(torch.nn.Identity())
+    return joint
 
 
 @dataclass(frozen=True)
@@ -39,26 +51,16 @@ class Work:
     def __init__(self, shape: Shape, device: torch.device) -> None:
         torch.manual_seed(0)
         self.shape, self.device = shape, device
-        sizes = {"encoder_hidden": 512, "pred_hidden": 640, "joint_hidden": _WIDTH}
-        durations = DURATIONS if shape.is_tdt else []
-        self.stock = RNNTJoint(
-            {**sizes, "activation": "relu", "dropout": 0.2},
-            shape.vocabulary,
-            len(durations),
-            fuse_loss_wer=True,
-            fused_batch_size=_SUB_BATCH,
-        ).to(device)
-        settings = {"loss_name": "tdt", "loss_kwargs": {"durations": durations, "sigma": SIGMA}} if durations else {}
-        self.stock.set_loss(RNNTLoss(shape.vocabulary, **settings))
-        self.stock.set_wer(torch.nn.Identity())
-        self.fused = FusedTransducerJoint.replacing(self.stock, {})
+        self.stock = stock_joint(512, _WIDTH, shape.vocabulary, is_tdt=shape.is_tdt).to(device)
+        # The backend is named, so that a failing kernel raises instead of falling back.
+        self.fused = FusedTransducerJoint.replacing(self.stock, {"backend": NATIVE_BACKENDS[device.type]})
 
         frames = [round(seconds * FRAMES_A_SECOND) for seconds in shape.seconds]
         tokens = [round(seconds * TOKENS_A_SECOND) for seconds in shape.seconds]
         self.cells = sum(row_frames * (row_tokens + 1) for row_frames, row_tokens in zip(frames, tokens, strict=True))
         self.batch = {
             "encoder_outputs": torch.randn(len(frames), 512, max(frames)).to(device).requires_grad_(),
-            "decoder_outputs": torch.randn(len(frames), 640, max(tokens) + 1).to(device).requires_grad_(),
+            "decoder_outputs": torch.randn(len(frames), _WIDTH, max(tokens) + 1).to(device).requires_grad_(),
             "encoder_lengths": torch.tensor(frames, device=device),
             "transcripts": torch.randint(shape.vocabulary, (len(frames), max(tokens))).to(device),
             "transcript_lengths": torch.tensor(tokens, device=device),
@@ -111,7 +113,9 @@ class Work:
             loss = forward()
         kept = saved.bytes_alive(besides=(*self.leaves, *self.batch.values()))
         fused = _fused_node(loss.grad_fn)
-        share = len(fused.saved_tensors[-1]) / self.cells if fused else None  # It saves its kept cells last.
+        share = (
+            len(fused.saved_tensors[-1]) / self.cells if fused else None
+        )  # The last is the list of cells that it kept.
         torch.autograd.grad(loss, self.leaves)
         return kept, share
 
