@@ -38,7 +38,7 @@ PASSED, UNFINISHED = "passed", "unfinished"
 
 
 class Step(NamedTuple):
-    """`pytest` and `nemo-ext` commands share one process, which imports NeMo once. `rehearsal` is for a CPU."""
+    """One command of the report. `rehearsal` replaces it under `--rehearse`, and runs on a CPU."""
 
     name: str
     command: list[str]
@@ -69,6 +69,8 @@ def steps(has_nemo: bool) -> list[Step]:
         tests("tests", "-m", "cuda and not slow", *everything, needs_nemo=False),
         benchmark("other-jobs", "job --device cuda --rounds 5 --jobs ctc-lhotse ctc transcribe"),
         benchmark("encoder-peers", f"{encoder} inference sdpa recompute limit scaling"),
+        benchmark("encoder-adapters", f"{encoder} --model large-adapters"),
+        benchmark("long-and-sortformer", "encoder --device cuda --only long sortformer"),
         benchmark("kernels", "kernels --device cuda --skip compile first-call step", needs_nemo=False),
         benchmark("encoder-compile", f"{encoder} compile"),
         tests("memory-checks", "-k", "triton-cuda", *kernel_tests, needs_nemo=False, before=sanitizer),
@@ -110,7 +112,10 @@ def run_in_this_process(command: list[str]) -> int:
 
 
 class Worker:
-    """The process that runs the steps. One that has failed is replaced, since its CUDA context may be broken."""
+    """One process for all the steps, so that NeMo is imported once.
+
+    It is replaced after a failure, since its CUDA context may be broken.
+    """
 
     def __init__(self) -> None:
         self.process: subprocess.Popen | None = None

@@ -28,8 +28,8 @@ COLUMNS = {
     "Preprocessor": "{setting}",
     "Audio": "{audio}",
     "Cells over the bound": "{cells_over_bound:,}/{cells:,}",
-    "Worst, in bounds": "{worst_share_of_bound:.2f}",
-    "p99.9": "{p999_against_stock:.1e}",
+    "Worst error, of its bound": "{worst_share_of_bound:.2f}",
+    "99.9th percentile of the error": "{p999_against_stock:.1e}",
     "RMS error, of stock's": "{rms_share:.2f}",
 }
 
@@ -126,6 +126,9 @@ def compare(args: argparse.Namespace, folder: str) -> bool:
     if args.json:
         check_output(args.json, keeping=[args.manifest])
     utterances = sorted(read_manifest(args.manifest), key=lambda utterance: utterance.duration)
+    from nemo_ext.cli.measuring.device import chosen_device
+
+    chosen_device(args.device)  # raises for one that is not here
     import_nemo_quietly()
     import librosa
 
