@@ -96,7 +96,7 @@ def adapters(*runs: Saved) -> list[str]:
 
 
 def h100(*runs: Saved) -> list[str]:
-    """The host's time and the launches do not depend on the batch, so they are given once."""
+    """The host's time and the launches do not depend on the batch, so they follow the caption, which is printed last."""
     host = (
         " The host takes {stock[host_seconds]:ms} → {ours[host_seconds]:ms} ms ({share[host_seconds]:.2f}), for "
         "{stock[launches]:.0f} → {ours[launches]:.0f} launches ({share[launches]:.2f})."
@@ -109,7 +109,7 @@ def h100(*runs: Saved) -> list[str]:
         "Attention, GFLOP": "{attention_flops:giga}",
     }
     rows = [{"model": run.model} | row for run in runs for row in run.results["h100"]]
-    return [*(run.sentences[0] + fill(host, run.results["h100"][0]) for run in runs), filled_table(columns, rows)]
+    return [*(run.sentences[-1] + fill(host, run.results["h100"][0]) for run in runs), filled_table(columns, rows)]
 
 
 def step(run: Saved) -> list[str]:

@@ -42,12 +42,12 @@ class Stopwatch(Callback):
     def __init__(self, start_hook: str, stop_hook: str) -> None:
         self.seconds: list[float] = []
         self._started: float | None = None
-        vars(self).update({start_hook: self._start, stop_hook: self._stop})
+        vars(self).update({start_hook: self.start, stop_hook: self.stop})
 
-    def _start(self, trainer: Trainer, *_: Any) -> None:
+    def start(self, trainer: Trainer, *_: Any) -> None:
         self._started = now(trainer.strategy.root_device)
 
-    def _stop(self, trainer: Trainer, *_: Any) -> None:
+    def stop(self, trainer: Trainer, *_: Any) -> None:
         if self._started is not None:
             self.seconds.append(now(trainer.strategy.root_device) - self._started)
 
@@ -67,16 +67,16 @@ class StepMeter(Stopwatch):
         self._memory_step = memory_step
         self._peak: PeakMemory | None = None
 
-    def _start(self, trainer: Trainer, *_: Any) -> None:
+    def start(self, trainer: Trainer, *_: Any) -> None:
         if len(self.seconds) == self._memory_step:
             self._peak = PeakMemory(trainer.strategy.root_device)
-        super()._start(trainer)
+        super().start(trainer)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._peak is not None:
             self.peak_bytes, self._peak = self._peak.extra_bytes(), None
 
-    def _stop(self, trainer: Trainer, *arguments: Any) -> None:
-        super()._stop(trainer)
+    def stop(self, trainer: Trainer, *arguments: Any) -> None:
+        super().stop(trainer)
         _, outputs, *_ = arguments
         self.losses.append(float(outputs["loss"]))
