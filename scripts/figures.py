@@ -96,7 +96,7 @@ def adapters(*runs: Saved) -> list[str]:
 
 
 def h100(*runs: Saved) -> list[str]:
-    """The host's time and the launches do not depend on the batch, so they follow the caption, which is printed last."""
+    """The host's time and the launches do not depend on the batch, so they stand once, after the caption."""
     host = (
         " The host takes {stock[host_seconds]:ms} → {ours[host_seconds]:ms} ms ({share[host_seconds]:.2f}), for "
         "{stock[launches]:.0f} → {ours[launches]:.0f} launches ({share[launches]:.2f})."
