@@ -39,12 +39,13 @@ class Accelerate(YamlCallback):
         Trainer(callbacks=[Accelerate(exact_evaluation=True, joint=False, encoder={"recompute": True})]).fit(model)
     """
 
+    _trial: Trial | None = None  # On the class, since stored pickles may lack it.
+
     def __init__(self, **features: bool | Mapping[str, Any] | None) -> None:
         self.choices = Choices.of(features, "Accelerate").checked("Accelerate")
         self._pending: tuple[Choices, Outcomes] | None = None  # From `setup` until the modules are swapped.
         self._undo = ExitStack()
         self._awaits_first_step = False
-        self._trial: Trial | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         idle.mark_used(VARIABLE)  # A strategy that spawns its ranks runs a copy.

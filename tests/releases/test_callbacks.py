@@ -45,6 +45,13 @@ def test_pickled_callbacks_run_as_new_ones_with_the_same_options(release, corpus
     assert run_with(stored, corpus) == run_with(new, corpus)
 
 
+def test_a_pickled_switch_that_swaps_no_module_trains(corpus):
+    """Commit 7070901 pickled an `Accelerate` with these options, before it had the feature `timing`."""
+    stored = pickle.loads((Path(__file__).with_name("v2") / "accelerate.pickle").read_bytes())
+    new = nemo_ext.Accelerate(front_end=False, spec_augment=False, encoder=False)
+    assert run_with([stored], corpus) == run_with([new], corpus)
+
+
 def test_a_training_loader_that_prefetch_wrapped_still_yields_its_batches():
     """Commit 27c1570 pickled `trainer.train_dataloader` after a fit on six ones, in batches of two."""
     loader = pickle.loads((Path(__file__).with_name("v2") / "training_loader.pickle").read_bytes())
