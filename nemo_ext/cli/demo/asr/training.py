@@ -31,12 +31,13 @@ _CURVE_POINTS = 6
 def train_and_transcribe(
     utterances: list[Utterance], folder: Path, epochs: int | None, output: Path | None, plot: Path | None
 ) -> None:
-    keep_allocator_warm()
     utterances = list(with_readable_audio(utterances))
     held_out, training = utterances[::10], [utterance for index, utterance in enumerate(utterances) if index % 10]
     recipe = _stock_recipe(training, write_manifest(folder / "train.json", training))
     recipe.trainer.max_epochs = epochs or recipe.trainer.max_epochs
 
+    peaks = [_peak_of_a_step(recipe, callbacks) for callbacks in ([], [Accelerate(timing=False)])]
+    keep_allocator_warm()
     print(f"Training on {len(training)} utterances with stock NeMo.", flush=True)
     stock, stock_meter = _train(recipe, [], seconds=None if epochs else _STOCK_SECONDS)
     print("Training again with NEMO_EXT=1, on the same batches.", flush=True)
@@ -57,7 +58,7 @@ def train_and_transcribe(
     rows = [*_loss_rows(stock_meter, our_meter), [f"WER on {len(held_out)} held-out utterances", *error_rates]]
     medians = [statistics.median(meter.seconds) for meter in meters.values()]
     rows.append(["Median step", *(f"{seconds * 1e3:.0f} ms" for seconds in medians)])
-    rows.append(["Peak memory of a step", *(format_peak(meter.peak_bytes) for meter in meters.values())])
+    rows.append(["Peak memory of a step", *map(format_peak, peaks)])
     print(table(["", *meters], rows))
     print(f"\nA step was {medians[0] / medians[1]:.2f}× as fast. `nemo-ext profile` measures that for your own job.")
     if plot:
@@ -75,9 +76,15 @@ class _StopAfter(pl.Callback):
         trainer.should_stop = trainer.global_step >= self._steps
 
 
+def _peak_of_a_step(recipe: DictConfig, callbacks: list[Any]) -> int | None:
+    meter = StepMeter(memory_step=1)  # by then the kernels are compiled
+    _train(recipe, [*callbacks, _StopAfter(2), meter], seconds=None)
+    return meter.peak_bytes
+
+
 def _train(recipe: DictConfig, callbacks: list[Any], seconds: int | None) -> tuple[ASRModel, StepMeter]:
     pl.seed_everything(0, verbose=False)
-    meter = StepMeter(memory_step=1)  # by then the kernels are compiled
+    meter = StepMeter()
     options = {**recipe.trainer, "callbacks": [*callbacks, meter], "max_time": seconds and {"seconds": seconds}}
     trainer = pl.Trainer(**options, enable_model_summary=False, limit_val_batches=0)
     model = EncDecCTCModel(recipe.model.copy(), trainer)
