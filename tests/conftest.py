@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -33,6 +34,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="session")
 def _untimed():
     with timing_only_by_name():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _allocator_left_alone():
+    """A command that warmed it would leave a heap that never shrinks. After a huge tensor, `fork` would then fail."""
+    with mock.patch("nemo_ext.cli.measuring.timing._mallopt", return_value=True):
         yield
 
 

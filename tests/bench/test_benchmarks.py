@@ -30,7 +30,7 @@ def bench(tmp_path, capsys, monkeypatch, set_threads):
     def refuse(*_):
         raise AssertionError("a peak is measured after the allocator was warmed")
 
-    def pretend_to_warm():  # The real setting would outlast the test.
+    def pretend_to_warm():
         monkeypatch.setattr(PeakMemory, "__init__", refuse)
         return True
 

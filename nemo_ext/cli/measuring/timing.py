@@ -42,11 +42,14 @@ def keep_allocator_warm() -> bool:
     Page faults are about half of stock's time on a virtual machine, which would flatter us. Measure peaks before
     calling this: from then on the heap fragments, which raises stock's peak more than ours.
     """
+    return _mallopt(_M_MMAP_MAX, 0) and _mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def _mallopt(option: int, value: int) -> bool:
     try:
-        mallopt = ctypes.CDLL(None).mallopt
-    except (AttributeError, OSError, TypeError):
+        return bool(ctypes.CDLL(None).mallopt(option, value))
+    except (AttributeError, OSError, TypeError):  # not glibc
         return False
-    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
 
 
 @contextmanager
