@@ -36,6 +36,7 @@ def train_and_transcribe(
     recipe = _stock_recipe(training, write_manifest(folder / "train.json", training))
     recipe.trainer.max_epochs = epochs or recipe.trainer.max_epochs
 
+    print("Measuring the peak memory of a step, with stock NeMo and with NEMO_EXT=1.", flush=True)
     peaks = [_peak_of_a_step(recipe, callbacks) for callbacks in ([], [Accelerate(timing=False)])]
     keep_allocator_warm()
     print(f"Training on {len(training)} utterances with stock NeMo.", flush=True)
