@@ -188,3 +188,16 @@ def test_an_emtts_recipe_goes_to_its_own_profile(nemo_ext, corpus):
     words = ["profile", recipe_path("tts/tiny.yaml"), "assets=absent"]
     assert "model.codecmodel_path is 'absent/codec.nemo'" in nemo_ext(*words, status=2)
     assert "its own train_ds" in nemo_ext(*words, "--manifest", corpus, status=2)
+
+
+def test_a_finished_run_keeps_no_optimizer_state(nemo_ext, corpus, monkeypatch):
+    optimizers, build = [], torch.optim.Optimizer.__init__
+
+    def note(optimizer, *args, **kwargs):
+        assert not any(earlier.state for earlier in optimizers)
+        optimizers.append(optimizer)
+        build(optimizer, *args, **kwargs)
+
+    monkeypatch.setattr(torch.optim.Optimizer, "__init__", note)
+    nemo_ext("profile", RECIPE, *TINY, "--manifest", corpus, *QUICK)
+    assert len(optimizers) > 2
