@@ -18,13 +18,21 @@ def bare_trainer(device: torch.device | None, callbacks: Iterable[Callback] = ()
         options |= {"accelerator": device.type, "devices": [device.index or 0] if device.type == "cuda" else 1}
     return Trainer(
         **options,
-        callbacks=list(callbacks),
+        callbacks=[*callbacks, _FreeOptimizerState()],
         num_sanity_val_steps=0,
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=False,
     )
+
+
+class _FreeOptimizerState(Callback):
+    """A finished Trainer lives until a garbage collection, and Adam's state is twice the size of the weights."""
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for optimizer in trainer.optimizers:
+            optimizer.state.clear()
 
 
 def loader_of(batches: Any) -> DataLoader:

@@ -106,8 +106,6 @@ class _Runner:
             except NotFiniteError:
                 raise self._name_the_recording() from None
         model.zero_grad()
-        for optimizer in trainer.optimizers:
-            optimizer.state.clear()  # A finished trainer lives until a garbage collection, and Adam's state is large.
         return self._as_in_a_long_run(clock.result)
 
     def rehearse(self, features: list[str], setup: Setup) -> None:
