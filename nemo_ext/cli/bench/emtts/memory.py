@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from nemo_ext.cli.measuring import tally
 from nemo_ext.cli.measuring.report import Row
-from nemo_ext.cli.measuring.tally import Tally
 from nemo_ext.cli.toys import single_turn
 from nemo_ext.tts.lean.steps import skip_comparison
 from nemo_ext.tts.model import OffloadedEasyMagpieTTSModel
@@ -45,9 +45,8 @@ class _WithoutArithmetic(TorchDispatchMode):
 def bytes_kept(model: Any, batch: dict[str, Any], *, mixed: bool) -> int:
     """All that a step's forward pass allocates and its loss keeps alive. `mixed` is bf16-mixed."""
     skip_comparison(model)
-    with Tally() as tally, torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-        _graph = model.train().training_step(batch, 0)
-    return tally.bytes_alive()
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=mixed)
+    return tally.bytes_kept(autocast(lambda: model.train().training_step(batch, 0)))
 
 
 def kept_at_real_size(folder: Path) -> list[Row]:

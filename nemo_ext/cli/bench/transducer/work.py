@@ -113,9 +113,8 @@ class Work:
             loss = forward()
         kept = saved.bytes_alive(besides=(*self.leaves, *self.batch.values()))
         fused = _fused_node(loss.grad_fn)
-        share = (
-            len(fused.saved_tensors[-1]) / self.cells if fused else None
-        )  # The last is the list of cells that it kept.
+        # Its last saved tensor lists the cells that it kept.
+        share = len(fused.saved_tensors[-1]) / self.cells if fused else None
         torch.autograd.grad(loss, self.leaves)
         return kept, share
 
